@@ -1,0 +1,68 @@
+"""Checks on arguments. Each names the argument and the cause, and lets traced values through."""
+
+import numbers
+from typing import Any
+
+import jax
+import numpy as np
+
+
+def is_traced(*values: Any) -> bool:
+    """Whether any of the values is only known when the compiled code runs."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values))
+
+
+def scalar(name: str, value: Any) -> Any:
+    """One real number, as a float, so that a new value never recompiles."""
+    if isinstance(value, jax.Array | np.ndarray) and value.ndim:
+        raise ValueError(
+            f"{name} must be one number, not an array of shape {value.shape}; "
+            "use jaxgd.sweep or jax.vmap to try many"
+        )
+    if is_traced(value):
+        return value if jax.dtypes.issubdtype(value.dtype, np.floating) else value.astype(float)
+    if not isinstance(value, numbers.Real | jax.Array | np.ndarray) or np.iscomplexobj(value):
+        raise TypeError(f"{name} must be a real number, not {value!r}")
+    return float(value)
+
+
+def at_least(name: str, value: Any, least: float, *, strictly: bool = False) -> Any:
+    """One finite number that is not below `least`."""
+    value = scalar(name, value)
+    if not is_traced(value) and not (least <= value < np.inf and (value > least or not strictly)):
+        bound = "above" if strictly else "at least"
+        raise ValueError(f"{name} must be finite and {bound} {least:g}, not {value!r}")
+    return value
+
+
+def whole_number(name: str, value: Any, least: int, most: int = 2**31 - 2**10) -> Any:
+    """One whole number; 1e4 counts as one."""
+    if is_traced(value):
+        return value
+    number = scalar(name, value)
+    if not (least <= number <= most and number.is_integer()):
+        raise ValueError(f"{name} must be a whole number from {least} to {most:,}, not {value!r}")
+    return int(number)
+
+
+def finite(name: str, array: Any) -> None:
+    """Refuse NaN and infinity, and say where the first one is."""
+    if is_traced(array):
+        return
+    array = np.asarray(array)
+    good = np.isfinite(array)
+    if not good.all():
+        first = tuple(int(i) for i in np.argwhere(~good)[0])
+        cause = "NaN" if np.isnan(array[first]) else f"infinite in {array.dtype}"
+        raise ValueError(
+            f"{name} must be finite, but {name}{list(first)} is {cause} "
+            f"({(~good).sum()} of its {good.size} entries are not finite)"
+        )
+
+
+def curvature_range(mu: Any, L: Any) -> tuple[Any, Any]:
+    """The extreme eigenvalues, 0 < mu ≤ L."""
+    mu, L = at_least("mu", mu, 0, strictly=True), at_least("L", L, 0, strictly=True)
+    if not is_traced(mu, L) and mu > L:
+        raise ValueError(f"mu must not exceed L, but mu = {mu!r} and L = {L!r}")
+    return mu, L

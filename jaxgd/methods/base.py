@@ -1,0 +1,113 @@
+"""The protocol that every method follows."""
+
+import abc
+from typing import Any, ClassVar, NamedTuple, Self
+
+import equinox as eqx
+import optax
+from jax import Array
+
+from jaxgd.oracle import Evaluation, Oracle
+from jaxgd.trees import Params, Scalar
+
+
+class Trials(NamedTuple):
+    """How often a step evaluated the function and its gradient."""
+
+    values: Array | int = 0
+    gradients: Array | int = 0
+
+
+class Step(NamedTuple):
+    """The outcome of one step. Give `increment` or `point`.
+
+    Attributes:
+        increment: what to add to x.
+        state: the method's state for the next step.
+        point: the next x, for methods where adding an increment would lose it to rounding.
+        failed: true if no acceptable step was found; the run then ends as `STALLED`.
+        evaluation: the value and gradient at the next x, if the step has them already.
+        trials: the evaluations made by the step, that one included.
+    """
+
+    increment: Params = None
+    state: Any = ()
+    point: Params = None
+    failed: Array | None = None
+    evaluation: Evaluation | None = None
+    trials: Trials | None = None
+
+
+class Recurrence(NamedTuple):
+    """A method in closed form: x⁺ = x − gain·g + lag·g⁻ + momentum·(x − x⁻).
+
+    At the start x⁻ = x and g⁻ = 0. All of `jaxgd.theory` follows from these three numbers.
+    """
+
+    gain: Any
+    momentum: Any = 0.0
+    lag: Any = 0.0
+
+
+class Method(eqx.Module):
+    """An update rule: an immutable pytree whose fields are its hyperparameters.
+
+    `init` and `step` always see one run; `solve`, `sweep` and `as_optax` do the rest.
+
+    >>> import jax, jax.numpy as jnp, jaxgd
+    >>> class SignDescent(jaxgd.Method):
+    ...     step_size: float
+    ...     def step(self, x, state, oracle):
+    ...         down = jax.tree.map(lambda g: -self.step_size * jnp.sign(g), oracle.grad)
+    ...         return jaxgd.Step(increment=down)
+    >>> print(jaxgd.solve(lambda x: x**2, SignDescent(0.25), x0=1.0, tol=1e-6).steps)
+    4
+
+    Two promises make sweeps faster. A subclass that rewrites `step` must make them anew.
+
+    Attributes:
+        rotation_equivariant: rotating the problem rotates the iterates and changes nothing
+            else, so a dense quadratic may be run in its eigenbasis.
+        geometric_modes: on a quadratic, every step multiplies each eigenmode by a constant,
+            so ‖g‖ is log-convex in the step and cannot dip unseen between two looks.
+    """
+
+    rotation_equivariant: ClassVar[bool] = False
+    geometric_modes: ClassVar[bool] = False
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        for promise in ("rotation_equivariant", "geometric_modes"):
+            if "step" in vars(cls) and promise not in vars(cls):
+                setattr(cls, promise, False)
+
+    def init(self, x: Params, oracle: Oracle) -> Any:
+        """The state before the first step."""
+        return ()
+
+    @abc.abstractmethod
+    def step(self, x: Params, state: Any, oracle: Oracle) -> Step:
+        """One update."""
+
+    def recurrence(self) -> Recurrence | None:
+        """The closed form, if there is one.
+
+        Write it without calling the code of `step`, or one bug will sit on both sides of
+        `assert_contraction`.
+        """
+        return None
+
+    @classmethod
+    def tuned(cls, mu: Scalar, L: Scalar) -> Self:
+        """The fastest setting for a quadratic with eigenvalues in [mu, L]."""
+        raise TypeError(f"{cls.__name__} has no closed-form tuning")
+
+    def as_optax(self) -> optax.GradientTransformationExtraArgs:
+        """This method as an optax transformation.
+
+        Its `update` takes `value` and `value_fn` for methods that need them, and ignores
+        any other extra argument.
+        """
+        from jaxgd.methods.optax_bridge import to_optax  # noqa: PLC0415 (it subclasses Method)
+
+        return to_optax(self)

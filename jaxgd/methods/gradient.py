@@ -1,0 +1,48 @@
+"""Gradient descent."""
+
+from typing import Any, ClassVar, Self
+
+import equinox as eqx
+
+from jaxgd import trees
+from jaxgd.methods import step_size
+from jaxgd.methods.base import Method, Recurrence, Step
+from jaxgd.methods.step_size import StepSize, as_step_size, is_constant
+from jaxgd.oracle import Oracle
+from jaxgd.trees import Params, Scalar
+
+
+class GradientDescent(Method):
+    """Gradient descent: x⁺ = x − α∇f(x).
+
+    On a quadratic it is stable for α < 2/L and, tuned, contracts by (κ − 1)/(κ + 1).
+
+    >>> import jaxgd
+    >>> print(jaxgd.solve(lambda t: 2 * (t - 3) ** 2, jaxgd.gd(1 / 8), x0=-1.0, steps=3).x)
+    2.5
+    """
+
+    step_size: StepSize = eqx.field(converter=as_step_size)
+
+    rotation_equivariant: ClassVar[bool] = True
+
+    @property
+    def geometric_modes(self) -> bool:  # type: ignore[override]
+        return is_constant(self.step_size)
+
+    def init(self, x: Params, oracle: Oracle) -> Any:
+        return step_size.init(self.step_size)
+
+    def step(self, x: Params, state: Any, oracle: Oracle) -> Step:
+        size, state = step_size.choose(self.step_size, state)
+        return Step(increment=trees.scale(-size, oracle.grad), state=state)
+
+    def recurrence(self) -> Recurrence | None:
+        return Recurrence(gain=self.step_size) if is_constant(self.step_size) else None
+
+    @classmethod
+    def tuned(cls, mu: Scalar, L: Scalar) -> Self:
+        return cls(2 / (L + mu))
+
+
+gd = GradientDescent

@@ -1,0 +1,92 @@
+"""Heavy ball and Nesterov's method. Both keep optax's buffer, so schedules agree with it."""
+
+from functools import partial
+from typing import Any, ClassVar, NamedTuple, Self
+
+import equinox as eqx
+import optax
+
+from jaxgd import checks, trees
+from jaxgd.methods import step_size
+from jaxgd.methods.base import Method, Recurrence, Step
+from jaxgd.methods.step_size import StepSize, as_step_size, is_constant
+from jaxgd.oracle import Oracle
+from jaxgd.trees import Params, Scalar
+
+
+class MomentumState(NamedTuple):
+    trace: Params
+    step_size: Any
+
+
+class _Momentum(Method):
+    step_size: StepSize = eqx.field(converter=as_step_size)
+    momentum: Scalar = eqx.field(converter=partial(checks.scalar, "momentum"))
+
+    def init(self, x: Params, oracle: Oracle) -> MomentumState:
+        return MomentumState(optax.tree.zeros_like(x), step_size.init(self.step_size))
+
+
+class HeavyBall(_Momentum):
+    """Gradient descent with inertia: x⁺ = x − α∇f(x) + β(x − x⁻).
+
+    On a quadratic it is stable for α < 2(1 + β)/L and, tuned, contracts by (√κ − 1)/(√κ + 1).
+
+    >>> import jaxgd
+    >>> print(jaxgd.solve(lambda x: x**2 / 2, jaxgd.heavy_ball(0.5, 0.25), x0=1.0, steps=2).x)
+    0.125
+    """
+
+    rotation_equivariant: ClassVar[bool] = True
+
+    def step(self, x: Params, state: MomentumState, oracle: Oracle) -> Step:
+        trace = trees.add_scaled(oracle.grad, self.momentum, state.trace)
+        size, size_state = step_size.choose(self.step_size, state.step_size)
+        return Step(trees.scale(-size, trace), MomentumState(trace, size_state))
+
+    def recurrence(self) -> Recurrence | None:
+        return Recurrence(self.step_size, self.momentum) if is_constant(self.step_size) else None
+
+    @classmethod
+    def tuned(cls, mu: Scalar, L: Scalar) -> Self:
+        total = L**0.5 + mu**0.5
+        return cls(4 / total**2, ((L**0.5 - mu**0.5) / total) ** 2)
+
+
+class Nesterov(_Momentum):
+    """Momentum that looks ahead: y = x + β(x − x⁻), then x⁺ = y − α∇f(y).
+
+    The parameters, the gradient and the stopping test are those at y, as in
+    `optax.sgd(nesterov=True)`. On a quadratic it is stable for α < 2(1 + β)/((1 + 2β)L) and,
+    tuned, contracts by 1 − 2/√(3κ + 1).
+
+    >>> import jaxgd
+    >>> print(jaxgd.solve(lambda x: x**2 / 2, jaxgd.nesterov(0.5, 0.25), x0=1.0, steps=1).x)
+    0.375
+    """
+
+    rotation_equivariant: ClassVar[bool] = True
+
+    def step(self, x: Params, state: MomentumState, oracle: Oracle) -> Step:
+        trace = trees.add_scaled(oracle.grad, self.momentum, state.trace)
+        ahead = trees.add_scaled(oracle.grad, self.momentum, trace)
+        size, size_state = step_size.choose(self.step_size, state.step_size)
+        return Step(trees.scale(-size, ahead), MomentumState(trace, size_state))
+
+    def recurrence(self) -> Recurrence | None:
+        if not is_constant(self.step_size):
+            return None
+        alpha: Any = self.step_size
+        return Recurrence((1 + self.momentum) * alpha, self.momentum, self.momentum * alpha)
+
+    @classmethod
+    def tuned(cls, mu: Scalar, L: Scalar, *, textbook: bool = False) -> Self:
+        """`textbook` gives α = 1/L: slower, but safe on any smooth, strongly convex function."""
+        if textbook:
+            return cls(1 / L, (L**0.5 - mu**0.5) / (L**0.5 + mu**0.5))
+        root = (3 * L / mu + 1) ** 0.5
+        return cls(4 / (3 * L + mu), (root - 2) / (root + 2))
+
+
+heavy_ball = HeavyBall
+nesterov = Nesterov

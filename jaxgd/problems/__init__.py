@@ -1,0 +1,1 @@
+"""Functions to minimise, one family a file."""

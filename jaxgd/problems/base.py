@@ -1,0 +1,82 @@
+"""What every problem provides."""
+
+from typing import Any, NamedTuple, Self
+
+import equinox as eqx
+from jax import Array
+
+from jaxgd.oracle import Function
+from jaxgd.trees import Params
+
+MAX_EIGENBASIS_DIM = 2048
+"""Beyond this many unknowns an eigendecomposition costs more than most sweeps."""
+
+
+class Modes(NamedTuple):
+    """All that theory needs to know about a quadratic and its start.
+
+    Attributes:
+        eigenvalues: of the Hessian.
+        gradient: the starting gradient along each eigenvector; 0 for an absent mode.
+        start_norm: ‖x₀‖.
+        data_norm: the size of the constant term of the gradient, which scales its rounding.
+        epsilon: the machine epsilon of the problem's dtype.
+    """
+
+    eigenvalues: Any
+    gradient: Any
+    start_norm: Any
+    data_norm: Any
+    epsilon: Any
+
+
+class Eigenbasis(NamedTuple):
+    """A quadratic rewritten as a diagonal one in z, where x = vectors @ z."""
+
+    problem: "Problem"
+    vectors: Array | None  # None: it was diagonal already
+    modes: Modes
+
+
+class Problem(Function):
+    """A function with a starting point. `problem(x)` is its value.
+
+    Attributes:
+        x0: the start.
+        minimiser: the solution, where it is known; the "distance" metric needs it.
+    """
+
+    x0: eqx.AbstractVar[Params]
+    minimiser: eqx.AbstractVar[Params]
+
+    def __call__(self, x: Params) -> Array:
+        return self.value(self.params(x))
+
+    def params(self, x: Params) -> Params:
+        """The part of x that is optimised, in the form that `value` and `evaluate` take."""
+        return x
+
+    def restore(self, params: Params) -> Params:
+        """The inverse of `params`."""
+        return params
+
+    def starting_at(self, x0: Params) -> Self:
+        """The same problem with another start."""
+        return eqx.tree_at(lambda problem: problem.x0, self, x0)
+
+    def with_minimiser(self) -> Self:
+        """The same problem with `minimiser` filled in."""
+        if self.minimiser is None:
+            raise ValueError(
+                'the "distance" metric needs a known solution: pass minimiser= to jaxgd.objective'
+            )
+        return self
+
+    @property
+    def is_diagonal(self) -> bool:
+        """Whether this is a quadratic with a diagonal Hessian, whose steps cost next to nothing."""
+        return False
+
+    def eigenbasis(self) -> Eigenbasis | None:
+        """The diagonal form of a quadratic of moderate size; None for any other problem."""
+        return None

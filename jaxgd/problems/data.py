@@ -1,0 +1,77 @@
+"""Users' arrays, checked and brought to one dtype. Concrete data stays on the host."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.sparse
+from jax.experimental import sparse as jax_sparse
+
+from jaxgd import checks
+from jaxgd.problems.matrices import Dense, Diagonal, Matrix, Sparse
+
+
+def common_dtype(*arrays: Any) -> np.dtype:
+    """The widest float among the arrays that have one, within JAX's x64 setting."""
+    strong = [a for a in arrays if hasattr(a, "dtype") and not getattr(a, "weak_type", False)]
+    dtypes = [a.dtype for a in strong if isinstance(a.dtype, np.dtype)]
+    widths = [dtype.itemsize for dtype in dtypes if jnp.issubdtype(dtype, jnp.floating)]
+    wide = max(widths, default=8) > 4
+    return jax.dtypes.canonicalize_dtype(np.float64 if wide else np.float32)
+
+
+def real_array(name: str, data: Any, dtype: np.dtype, *, finite: bool = True) -> Any:
+    """A NumPy array, or a JAX one if the data is traced."""
+    try:
+        array = jnp.asarray(data) if checks.is_traced(_first_level(data)) else np.asarray(data)
+        if jnp.iscomplexobj(array):
+            raise TypeError("it is complex")
+        with np.errstate(over="ignore"):
+            array = array.astype(dtype, copy=False)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"{name} must be an array of real numbers: {error}") from None
+    if array.size == 0:
+        raise ValueError(f"{name} is empty: its shape is {array.shape}")
+    if finite:
+        checks.finite(name, array)
+    return array
+
+
+def _first_level(data: Any) -> Any:
+    return data if isinstance(data, list | tuple | jax.Array) else None
+
+
+def real_vector(name: str, data: Any, length: int, dtype: np.dtype, *, finite: bool = True) -> Any:
+    """A vector of the given length. A column is flattened, never broadcast."""
+    array = real_array(name, data, dtype, finite=finite)
+    if array.shape not in ((length,), (length, 1)) and not array.size == length == 1:
+        raise ValueError(f"{name} must have shape ({length},) to fit the matrix, not {array.shape}")
+    return array.reshape(length)
+
+
+def real_matrix(name: str, data: Any, dtype: np.dtype) -> Any:
+    """Like `real_array`, but sparse input stays sparse, as a SciPy COO array."""
+    if isinstance(data, jax_sparse.JAXSparse):
+        if checks.is_traced(data):
+            raise TypeError(f"{name} is sparse and traced: build the problem outside jit and vmap")
+        bcoo: Any = data.to_bcoo() if isinstance(data, jax_sparse.BCSR) else data
+        bcoo = bcoo.sum_duplicates()
+        data = scipy.sparse.coo_array((bcoo.data, np.asarray(bcoo.indices).T), bcoo.shape)
+    if not scipy.sparse.issparse(data):
+        return real_array(name, data, dtype)
+    if 0 in data.shape:
+        raise ValueError(f"{name} is empty: its shape is {data.shape}")
+    matrix = scipy.sparse.coo_array(data)
+    values = real_array(f"{name}.data", matrix.data, dtype) if matrix.nnz else np.zeros(0, dtype)
+    return scipy.sparse.coo_array((values, matrix.coords), matrix.shape)
+
+
+def on_device(matrix: Any) -> Matrix:
+    """The result of `real_matrix`, ready to multiply. A vector is a diagonal."""
+    if scipy.sparse.issparse(matrix):
+        entries = matrix.tocsr().tocoo()
+        indices = (jnp.asarray(index, np.int32) for index in entries.coords)
+        return Sparse(jnp.array(entries.data), *indices, shape=matrix.shape)
+    # A copy: JAX may otherwise share memory with an array that its owner goes on to change.
+    return (Diagonal if matrix.ndim == 1 else Dense)(jnp.array(matrix))

@@ -1,0 +1,146 @@
+"""Linear least squares."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import scipy.sparse
+from jax import Array
+
+from jaxgd import checks, trees
+from jaxgd.krylov import Correction
+from jaxgd.oracle import Evaluation
+from jaxgd.problems import data
+from jaxgd.problems.base import MAX_EIGENBASIS_DIM
+from jaxgd.problems.matrices import Dense, Diagonal, matmul
+from jaxgd.problems.quadratic import ROUNDING, ConstantHessian, into_basis, start_vector
+from jaxgd.trees import Scalar
+
+_MAX_FACTORED_DIM = 512
+_QR_BLOCK_ROWS = 512
+
+
+class LeastSquares(ConstantHessian):
+    """½‖matrix·w − target‖² + floor + ½Σ ridge·w². See `least_squares`."""
+
+    target: Array
+    floor: Array
+    ridge: Array | None  # the diagonal form has absorbed it
+
+    def evaluate(self, x: Array) -> Evaluation:
+        residual = self.matrix.times(x) - self.target
+        value = jnp.sum(residual**2) / 2 + self.floor
+        grad = self.matrix.transposed_times(residual)
+        if self.ridge is None:
+            return Evaluation(value, grad)
+        return Evaluation(value + jnp.sum(self.ridge * x**2) / 2, grad + self.ridge * x)
+
+    def hvp(self, x: Array, v: Array) -> Array:
+        product = self.matrix.transposed_times(self.matrix.times(v))
+        return product if self.ridge is None else product + self.ridge * v
+
+    def _stacked(self) -> tuple[Array, Array]:
+        """The same problem as one tall system, the ridge being extra rows."""
+        zeros = jnp.zeros_like(self.x0)
+        rows = jnp.diag(zeros if self.ridge is None else jnp.sqrt(self.ridge))
+        return jnp.concatenate([self.matrix.dense(), rows]), jnp.concatenate([self.target, zeros])
+
+    def correction(self, x: Array, grad: Array, radius: Scalar = jnp.inf) -> Correction:
+        """Solved from the residual: the gradient has lost the digits that κ takes twice."""
+        if self.is_diagonal:
+            scales = self.matrix.values
+            vector = jnp.where(scales > 0, (scales * x - self.target) / scales, 0)
+        elif isinstance(self.matrix, Dense) and x.size <= _MAX_FACTORED_DIM:
+            matrix, target = self._stacked()
+            vector = _scaled_solve(matrix, matmul(matrix, x) - target)
+        else:
+            return super().correction(x, grad, radius)
+        return Correction(vector, jnp.asarray(True))
+
+    def diagonalised(self) -> tuple["LeastSquares", Array | None, Array]:
+        if self.is_diagonal:
+            return self, None, trees.max_abs(self.matrix.values) * trees.norm(self.target)
+        matrix, target = self._stacked()
+        left, scales, right = jnp.linalg.svd(matrix, full_matrices=False)
+        left, scales, vectors = left[:, ::-1], scales[::-1], right[::-1].T
+        scales = jnp.where(scales <= ROUNDING * trees.epsilon(scales) * scales[-1], 0, scales)
+        reachable = matmul(target, left)
+        floor = self.floor + jnp.sum((target - matmul(left, reachable)) ** 2) / 2
+        x0, minimiser = into_basis(vectors, self.x0), into_basis(vectors, self.minimiser)
+        diagonal = LeastSquares(Diagonal(scales), x0, minimiser, reachable, floor, None)
+        return diagonal, vectors, scales[-1] * trees.norm(target)
+
+
+def _scaled_solve(matrix: Array, target: Array) -> Array:
+    """Least squares with unit columns, so that their units cannot pass for rank deficiency."""
+    largest = jnp.max(jnp.abs(matrix), axis=0)
+    units = jnp.where(largest > 0, largest, 1)
+    cutoff = ROUNDING * trees.epsilon(matrix)
+    return jnp.linalg.lstsq(matrix / units[None, :], target, rcond=cutoff)[0] / units
+
+
+def _triangular_factor(table: np.ndarray) -> np.ndarray:
+    """R of a QR decomposition, block by block, so that a long table is read from cache."""
+    columns = table.shape[1]
+    rows = max(_QR_BLOCK_ROWS, 8 * columns)
+    while len(table) > 2 * rows:
+        whole = len(table) // rows * rows
+        factors = np.linalg.qr(table[:whole].reshape(-1, rows, columns), mode="r")
+        table = np.concatenate([factors.reshape(-1, columns), table[whole:]])
+    return np.linalg.qr(table, mode="r")
+
+
+def design_matrix(X: Any, dtype: np.dtype, intercept: bool) -> Any:
+    """X checked, with a last column of ones for the intercept."""
+    X = data.real_matrix("X", X, dtype)
+    if X.ndim != 2:
+        raise ValueError(f"X must have a row per sample and a column per feature, not {X.shape}")
+    if not intercept:
+        return X
+    ones = np.ones((X.shape[0], 1), dtype)
+    if scipy.sparse.issparse(X):
+        return scipy.sparse.hstack([X, ones])
+    return (jnp if checks.is_traced(X) else np).hstack([X, ones])
+
+
+def ridge_weights(l2: Scalar, dim: int, dtype: np.dtype, intercept: bool) -> Array:
+    """The penalty on each unknown."""
+    penalised = (np.arange(dim) < dim - intercept).astype(dtype)
+    return jnp.asarray(checks.at_least("l2", l2, 0) * penalised, dtype)
+
+
+def least_squares(
+    X: Any, y: Any, l2: Scalar = 0, intercept: bool = False, *, x0: Any = None
+) -> LeastSquares:
+    """The problem ‖Xw − y‖²/2N + l2‖w‖²/2, for N rows.
+
+    Tall dense data is reduced to d × d by QR, once, so a step costs the same for any N.
+    Wide, sparse and traced data is used as it is. XᵀX is never formed.
+
+    Args:
+        X: dense or sparse, a row per sample.
+        y: the targets.
+        l2: the ridge penalty.
+        intercept: adds a last entry to w, which is not penalised.
+        x0: zero by default.
+
+    >>> import jaxgd
+    >>> print(f"{jaxgd.least_squares([[1], [2]], [1, 4])([1.0]):.3f}")
+    1.000
+    """
+    dtype = data.common_dtype(X, y, x0)
+    X = design_matrix(X, dtype, intercept)
+    rows, dim = X.shape
+    y = data.real_vector("y", y, rows, dtype)
+    floor, reducible = 0.0, dim < rows and dim <= MAX_EIGENBASIS_DIM
+    if isinstance(X, np.ndarray) and isinstance(y, np.ndarray) and reducible:
+        factor = _triangular_factor(np.column_stack([X, y]).astype(np.float64, copy=False))
+        X, y, floor = factor[:dim, :dim], factor[:dim, dim], factor[dim, dim] ** 2 / (2 * rows)
+    return LeastSquares(
+        matrix=data.on_device((X / rows**0.5).astype(dtype)),
+        x0=start_vector("x0", x0, dim, dtype),
+        minimiser=None,
+        target=jnp.asarray((y / rows**0.5).astype(dtype)),
+        floor=jnp.asarray(np.asarray(floor, dtype)),
+        ridge=ridge_weights(l2, dim, dtype, intercept),
+    )

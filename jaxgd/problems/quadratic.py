@@ -1,0 +1,204 @@
+"""Quadratics: given by a matrix, or made to have a chosen condition number."""
+
+import abc
+from functools import partial
+from typing import Any, Literal, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxgd import checks, trees
+from jaxgd.krylov import Correction
+from jaxgd.oracle import Evaluation
+from jaxgd.problems import data
+from jaxgd.problems.base import MAX_EIGENBASIS_DIM, Eigenbasis, Modes, Problem
+from jaxgd.problems.matrices import Diagonal, Matrix, matmul
+from jaxgd.trees import Scalar
+
+ROUNDING = 8
+"""What a decomposition leaves below this many epsilons of the whole is taken for zero."""
+
+
+class ConstantHessian(Problem):
+    """What quadratics and least squares share: a vector of unknowns and an eigenbasis."""
+
+    matrix: Matrix
+    x0: Array
+    minimiser: Array | None
+
+    def value(self, x: Array) -> Array:
+        return self.evaluate(x).value
+
+    def params(self, x: Any) -> Array:
+        return start_vector("x", x, self.x0.size, self.x0.dtype)
+
+    def starting_at(self, x0: Any) -> Self:
+        return super().starting_at(start_vector("x0", x0, self.x0.size, self.x0.dtype))
+
+    @property
+    def is_diagonal(self) -> bool:
+        return isinstance(self.matrix, Diagonal)
+
+    def eigenbasis(self) -> Eigenbasis | None:
+        rows, dim = self.matrix.shape
+        if not self.is_diagonal and (dim > MAX_EIGENBASIS_DIM or rows * dim > 2**26):
+            return None
+        return _eigenbasis(self)
+
+    def with_minimiser(self) -> Self:
+        """Where there are many minimisers, the one nearest the start."""
+        if self.minimiser is not None:
+            return self
+        basis = self.eigenbasis()
+        if basis is None:
+            error = self.correction(self.x0, self.evaluate(self.x0).grad).vector
+        else:
+            eigenvalues, gradient = basis.modes[:2]
+            error = jnp.where(gradient == 0, 0, gradient / eigenvalues)
+            error = error if basis.vectors is None else matmul(basis.vectors, error)
+        where, is_none = (lambda problem: problem.minimiser), (lambda leaf: leaf is None)
+        return eqx.tree_at(where, self, self.x0 - error, is_leaf=is_none)
+
+    @abc.abstractmethod
+    def diagonalised(self) -> tuple["ConstantHessian", Array | None, Array]:
+        """The diagonal problem, the eigenvectors, and the size of the gradient's constant term."""
+
+
+@trees.jit
+def _eigenbasis(problem: ConstantHessian) -> Eigenbasis:
+    diagonal, vectors, data_norm = problem.diagonalised()
+    eigenvalues = diagonal.hvp(diagonal.x0, jnp.ones_like(diagonal.x0))
+    gradient = diagonal.evaluate(diagonal.x0).grad
+    start_norm, eps = trees.norm(problem.x0), trees.epsilon(gradient)
+    if vectors is not None:
+        noise = eps * (trees.max_abs(eigenvalues) * start_norm + data_norm)
+        gradient = jnp.where(jnp.abs(gradient) <= ROUNDING * noise, 0, gradient)
+    modes = Modes(eigenvalues, gradient, start_norm, data_norm, eps)
+    return Eigenbasis(diagonal, vectors, modes)
+
+
+def into_basis(vectors: Array, x: Array | None) -> Any:
+    return None if x is None else matmul(x, vectors)
+
+
+def start_vector(name: str, x: Any, dim: int, dtype: np.dtype) -> Array:
+    """Zero by default. A start that is not finite is a status, not an error."""
+    x = np.zeros(dim, dtype) if x is None else x
+    return jnp.array(data.real_vector(name, x, dim, dtype, finite=False))
+
+
+class Quadratic(ConstantHessian):
+    """See `quadratic`."""
+
+    b: Array
+
+    def evaluate(self, x: Array) -> Evaluation:
+        product = self.matrix.times(x)
+        return Evaluation(jnp.sum(x * (product / 2 - self.b)), product - self.b)
+
+    def hvp(self, x: Array, v: Array) -> Array:
+        return self.matrix.times(v)
+
+    def correction(self, x: Array, grad: Array, radius: Scalar = jnp.inf) -> Correction:
+        if not self.is_diagonal:
+            return super().correction(x, grad, radius)
+        convex = self.matrix.values > 0
+        vector = jnp.where(convex, grad / self.matrix.values, 0)
+        return Correction(vector, jnp.all(convex | (grad == 0)))
+
+    def diagonalised(self) -> tuple["Quadratic", Array | None, Array]:
+        data_norm = trees.norm(self.b)
+        if self.is_diagonal:
+            return self, None, data_norm
+        eigenvalues, vectors = jnp.linalg.eigh(self.matrix.dense())
+        x0, minimiser, b = (into_basis(vectors, v) for v in (self.x0, self.minimiser, self.b))
+        small = ROUNDING * trees.epsilon(b)
+        flat = jnp.abs(eigenvalues) <= small * trees.max_abs(eigenvalues)
+        flat &= jnp.abs(b) <= small * data_norm
+        eigenvalues, b = jnp.where(flat, 0, eigenvalues), jnp.where(flat, 0, b)
+        return Quadratic(Diagonal(eigenvalues), x0, minimiser, b), vectors, data_norm
+
+
+def _symmetric(A: Any) -> Any:
+    if not checks.is_traced(A):
+        gap = abs(A - A.T)
+        if gap.max() > np.finfo(A.dtype).eps ** 0.5 * abs(A).max():
+            i, j = np.unravel_index(gap.argmax(), A.shape)
+            raise ValueError(
+                f"A must be symmetric, but A[{i}, {j}] and A[{j}, {i}] differ by {gap.max():.3g}"
+            )
+    return A / 2 + A.T / 2
+
+
+def quadratic(A: Any, b: Any = None, *, x0: Any = None) -> Quadratic:
+    """The problem ½xᵀAx − bᵀx.
+
+    Args:
+        A: a vector (a diagonal), a dense symmetric matrix, or a SciPy or JAX sparse one.
+        b: zero by default.
+        x0: zero by default.
+
+    >>> import jaxgd
+    >>> print(jaxgd.quadratic([2, 5], [4, -5])([2, -1]))
+    -6.5
+    """
+    dtype = data.common_dtype(A, b, x0)
+    A = data.real_matrix("A", A, dtype)
+    if A.ndim not in (1, 2) or A.shape[0] != A.shape[-1]:
+        raise ValueError(f"A must be a vector or a square matrix, but its shape is {A.shape}")
+    dim = A.shape[0]
+    b = data.real_vector("b", np.zeros(dim) if b is None else b, dim, dtype)
+    matrix = data.on_device(_symmetric(A) if A.ndim == 2 else A)
+    return Quadratic(matrix, start_vector("x0", x0, dim, dtype), None, jnp.array(b))
+
+
+_SPECTRA = {
+    "geometric": lambda kappa, place: kappa ** (place - 1),
+    "linear": lambda kappa, place: (1 - place) / kappa + place,
+    "two_point": lambda kappa, place: jnp.where(place < 0.5, 1 / kappa, 1),
+}
+
+
+@partial(jax.jit, static_argnums=(2, 3))
+def _conditioned(kappa: Array, seed: Array | None, dim: int, spectrum: str) -> tuple[Array, Array]:
+    kappa = jnp.asarray(kappa, float)
+    eigenvalues = _SPECTRA[spectrum](kappa, np.linspace(0, 1, dim, dtype=kappa.dtype))
+    if seed is None:
+        return eigenvalues, eigenvalues
+    rotation = jax.random.orthogonal(jax.random.key(seed), dim, dtype=kappa.dtype)
+    A = matmul(rotation * eigenvalues[None, :], rotation.T)
+    return A, A.sum(axis=1)
+
+
+def conditioned_quadratic(
+    kappa: Scalar,
+    dim: int = 32,
+    *,
+    spectrum: Literal["geometric", "linear", "two_point"] = "geometric",
+    seed: int | None = None,
+    x0: Any = None,
+) -> Quadratic:
+    """A quadratic with eigenvalues from 1/kappa to 1, whose minimiser is all ones.
+
+    Args:
+        kappa: the condition number, at least 1.
+        dim: the number of unknowns.
+        spectrum: how the eigenvalues are spaced; "two_point" puts half at each end.
+        seed: draws a rotation, which makes the matrix dense. Without one it is diagonal.
+        x0: zero by default.
+
+    >>> import jaxgd
+    >>> print(jaxgd.conditioned_quadratic(4, dim=3).matrix.values)
+    [0.25 0.5  1.  ]
+    """
+    kappa = checks.at_least("kappa", kappa, 1)
+    dim = checks.whole_number("dim", dim, 1)
+    if dim == 1 and not checks.is_traced(kappa) and kappa != 1:
+        raise ValueError(f"dim must be at least 2 for kappa = {kappa:g}: one eigenvalue has κ = 1")
+    if spectrum not in _SPECTRA:
+        raise ValueError(f"spectrum must be one of {', '.join(_SPECTRA)}, not {spectrum!r}")
+    seed = None if seed is None else checks.whole_number("seed", seed, 0)
+    return quadratic(*_conditioned(kappa, seed, dim, spectrum), x0=x0)

@@ -1,0 +1,1 @@
+"""The engine: start, advance and finish, for one run or a tile of them."""

@@ -1,0 +1,37 @@
+"""The runs that share one loop.
+
+The engine's loops stand outside `vmap`, which would mask every step and move the runs to the
+first axis. Inside them, `each` applies code written for one run to all.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+from jaxgd.solver.job import Job, Pace
+from jaxgd.solver.options import Options
+
+
+class Lanes(Protocol):
+    @property
+    def options(self) -> Options: ...
+
+    @property
+    def pace(self) -> Pace: ...
+
+    def each(self, fn: Callable[..., Any], *args: Any) -> Any:
+        """`fn(job, *args)` for every run."""
+
+
+class SingleLane(NamedTuple):
+    job: Job
+
+    @property
+    def options(self) -> Options:
+        return self.job.options
+
+    @property
+    def pace(self) -> Pace:
+        return self.job.pace
+
+    def each(self, fn: Callable[..., Any], *args: Any) -> Any:
+        return fn(self.job, *args)

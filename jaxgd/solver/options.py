@@ -1,0 +1,147 @@
+"""When a run stops and what it reports."""
+
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import equinox as eqx
+import numpy as np
+
+from jaxgd import checks
+from jaxgd.trees import Params, Scalar
+
+DEFAULT_MAX_STEPS = 10_000
+BUILT_IN_METRICS = (
+    "value",
+    "grad_norm",
+    "distance",
+    "function_evaluations",
+    "gradient_evaluations",
+)
+_RESERVED = (*BUILT_IN_METRICS, "x", "step")
+
+Metrics: TypeAlias = Mapping[str, Callable[[Params], Any]] | Iterable[str] | None
+
+
+@dataclass(frozen=True, init=False)
+class History:
+    """What to record along a run, and how often.
+
+    Args:
+        names: any of "x", the built-in metrics and your own; "value" and "grad_norm" by default.
+        every: records are made at steps 0, `every`, 2·`every`, and so on.
+    """
+
+    names: tuple[str, ...]
+    every: int
+
+    def __init__(self, *names: str, every: int = 1) -> None:
+        object.__setattr__(self, "names", names or ("value", "grad_norm"))
+        object.__setattr__(self, "every", checks.whole_number("every", every, 1))
+
+
+HistoryLike: TypeAlias = History | bool | int | str | Iterable[str] | None
+
+
+def _as_history(history: HistoryLike) -> History | None:
+    if history is None or isinstance(history, History):
+        return history
+    if isinstance(history, bool):
+        return History() if history else None
+    if isinstance(history, int | np.integer):
+        return History(every=int(history))
+    if isinstance(history, Mapping) or not isinstance(history, Iterable):
+        raise TypeError(
+            "history must be True, a number of steps between records, names, or "
+            f'jaxgd.History("value", "x", every=10), not {history!r}'
+        )
+    return History(history) if isinstance(history, str) else History(*history)
+
+
+class Options(eqx.Module):
+    """The checked options of `solve` and `sweep`. Numbers are leaves and never recompile."""
+
+    max_steps: Any
+    tol: Scalar | None
+    atol: Scalar | None
+    until: dict[str, Scalar]
+    own_metrics: dict[str, Callable[[Params], Any]]
+    reported: tuple[str, ...] = eqx.field(static=True)
+    fixed_length: bool = eqx.field(static=True)
+    history: History | None = eqx.field(static=True)
+    records: int = eqx.field(static=True)
+
+    @property
+    def tests_error(self) -> bool:
+        """Whether convergence is left to the default test, on the estimated error in x."""
+        return self.tol is None and not self.until and not self.fixed_length
+
+    def uses(self, name: str) -> bool:
+        return name in self.reported or (self.history is not None and name in self.history.names)
+
+
+def parse_options(
+    *,
+    tol: Scalar | None,
+    atol: Scalar | None,
+    max_steps: Any,
+    steps: Any,
+    metrics: Metrics,
+    until: Mapping[str, Scalar] | None,
+    history: HistoryLike,
+) -> Options:
+    until = dict(until or {})
+    if steps is not None:
+        others = {"tol": tol, "atol": atol, "max_steps": max_steps, "until": until or None}
+        if clash := [name for name, value in others.items() if value is not None]:
+            raise ValueError(
+                f"steps fixes the length of a run, so it cannot go with {clash[0]}; "
+                "use max_steps for a budget"
+            )
+    length = steps if steps is not None else DEFAULT_MAX_STEPS if max_steps is None else max_steps
+    length = checks.whole_number("max_steps" if steps is None else "steps", length, 0)
+    if tol is not None or atol is not None:
+        tol = checks.at_least("tol", 0 if tol is None else tol, 0)
+        atol = checks.at_least("atol", 0 if atol is None else atol, 0)
+
+    own = dict(metrics) if isinstance(metrics, Mapping) else {}
+    for name, fn in own.items():
+        if name in _RESERVED:
+            raise ValueError(f"metrics: the name {name!r} is taken; choose another")
+        if not callable(fn):
+            raise TypeError(f"metrics[{name!r}] must be a function of x, not {fn!r}")
+    asked = [metrics] if isinstance(metrics, str) else list(metrics or ())
+    history = _as_history(history)
+    known = functools.partial(_known, [*BUILT_IN_METRICS, *own])
+    known("metrics", asked)
+    known("until", until)
+    records = 0
+    if history is not None:
+        known("history", set(history.names) - {"x"})
+        if checks.is_traced(length):
+            raise ValueError("history needs a fixed size: max_steps or steps cannot be traced")
+        records = length // history.every + 1
+    return Options(
+        max_steps=length if checks.is_traced(length) else np.int32(length),
+        tol=tol,
+        atol=atol,
+        until={name: _threshold(name, value) for name, value in until.items()},
+        own_metrics=own,
+        reported=tuple(dict.fromkeys([*asked, *until])),
+        fixed_length=steps is not None,
+        history=history,
+        records=records,
+    )
+
+
+def _known(choices: list[str], argument: str, names: Iterable[str]) -> None:
+    for name in names:
+        if name not in choices:
+            raise ValueError(f"{argument}: there is no metric {name!r}, only {', '.join(choices)}")
+
+
+def _threshold(name: str, value: Any) -> Scalar:
+    value = checks.scalar(f"until[{name!r}]", value)
+    checks.finite(f"until[{name!r}]", value)
+    return value

@@ -1,0 +1,122 @@
+"""One run, from start to finish."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax.numpy as jnp
+import optax
+
+from jaxgd import trees
+from jaxgd.methods.base import Method
+from jaxgd.methods.optax_bridge import as_method
+from jaxgd.problems.base import Problem
+from jaxgd.problems.objective import objective
+from jaxgd.solver.history import advance_recording
+from jaxgd.solver.job import Job, Pace
+from jaxgd.solver.lanes import Lanes, SingleLane
+from jaxgd.solver.loop import advance
+from jaxgd.solver.options import HistoryLike, Metrics, parse_options
+from jaxgd.solver.rate import Measurement, measure
+from jaxgd.solver.run import Run, start
+from jaxgd.solver.solution import Solution
+from jaxgd.trees import Params, Scalar
+
+_DEFAULT_METHOD = optax.lbfgs()
+
+
+def solve(
+    problem: Problem | Callable[[Params], Any],
+    method: Method | optax.GradientTransformation | None = None,
+    *,
+    x0: Params = None,
+    tol: Scalar | None = None,
+    atol: Scalar | None = None,
+    max_steps: int | None = None,
+    steps: int | None = None,
+    metrics: Metrics = None,
+    until: Mapping[str, Scalar] | None = None,
+    history: HistoryLike = None,
+) -> Solution:
+    """Minimise a problem. Pure: it works under `jax.jit` and `jax.vmap`, and never raises on a
+    run that fails; look at `status` and `message`.
+
+    Args:
+        problem: a problem, or a plain function if `x0` is given.
+        method: a jaxgd method or any optax transformation. By default, the best for the problem.
+        x0: the start, in place of the problem's own.
+        tol: converge at the first step with ‖g‖ ≤ atol + tol·‖g₀‖. With no `tol`, `atol` or
+            `until`, converge when the estimated error in x is negligible.
+        atol: see `tol`. Given one of the two, the other is 0.
+        max_steps: the budget; 10,000 by default.
+        steps: take exactly this many steps, unless the run diverges or fails.
+        metrics: `{name: fn(x)}`, or names of built-in metrics, to report at the end.
+        until: `{name: threshold}`; converge when every such metric is at or below its threshold,
+            and `tol` is met if it was given.
+        history: True, a number of steps between records, names, or a `History`.
+
+    >>> import jaxgd
+    >>> solution = jaxgd.solve(jaxgd.quadratic([1, 4], [1, 4]), jaxgd.gd(0.4), tol=1e-3)
+    >>> solution.message
+    'Converged after 14 steps.'
+    >>> print(f"{solution.rate:.3f}")
+    0.600
+    """
+    if isinstance(problem, Problem):
+        problem = problem if x0 is None else problem.starting_at(x0)
+    elif not callable(problem):
+        raise TypeError(f"problem must be a jaxgd problem or a function, not {problem!r}")
+    elif x0 is None:
+        raise TypeError("x0 is needed when problem is a plain function")
+    else:
+        problem = objective(problem, x0)
+    method = as_method(_DEFAULT_METHOD if method is None else method)
+    options = parse_options(
+        tol=tol,
+        atol=atol,
+        max_steps=max_steps,
+        steps=steps,
+        metrics=metrics,
+        until=until,
+        history=history,
+    )
+    if options.uses("distance"):
+        problem = problem.with_minimiser()
+    solution = _solve(Job(problem, method, options, Pace()))
+    return dataclasses.replace(solution, x=problem.restore(solution.x), origin=(problem, method))
+
+
+@trees.jit
+def _solve(job: Job) -> Solution:
+    return run_to_end(SingleLane(job))
+
+
+def run_to_end(lanes: Lanes) -> Solution:
+    """Start, advance and finish every run."""
+    options, records = lanes.options, {}
+    run = lanes.each(start)
+    if options.history is None:
+        run = advance(lanes, run, options.max_steps)
+    else:
+        run, records = advance_recording(lanes, run, options.history)
+    return lanes.each(_finish, run, measure(lanes, run), records)
+
+
+def _finish(job: Job, run: Run, measured: Measurement, records: dict[str, Any]) -> Solution:
+    options = job.options
+    if options.history is not None:
+        records = {"step": jnp.arange(options.records) * options.history.every, **records}
+    return Solution(
+        x=run.at.cursor.x,
+        value=run.latest.value,
+        grad_norm=run.latest.grad_norm,
+        steps=run.at.steps,
+        status=run.status,
+        rate=measured.rate,
+        rate_step=measured.step,
+        initial_grad_norm=run.first.grad_norm,
+        function_evaluations=job.metric("function_evaluations", *run.at),
+        gradient_evaluations=job.metric("gradient_evaluations", *run.at),
+        metrics={name: job.metric(name, *run.at) for name in options.reported},
+        history=records,
+    )

@@ -1,0 +1,119 @@
+"""The rules that give a run its status: a cheap screen for every step, then a full review."""
+
+import functools
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxgd import trees
+from jaxgd.solver.job import Job
+from jaxgd.solver.run import BLOCK, RUNNING, UNJUDGED, Mark, Reading, Run
+from jaxgd.status import Status
+
+DIVERGENCE = 1e6
+"""The growth of the gradient norm that counts as divergence."""
+UNBOUNDED = 1e20
+"""A value this many times below its start, on a growing slope, is falling without bound."""
+_MARGIN = 1.001  # keeps the screen on the safe side of the review's rounding
+
+
+def in_band(run: Run, least: Array, most: Array) -> Array:
+    """Whether squared gradient norms between `least` and `most` rule out any stop."""
+    return (least > run.low) & (most < run.high)
+
+
+def needs_review(job: Job, run: Run, at: Mark) -> Array:
+    """False only if the run certainly goes on from this point."""
+    here = job.look(at.cursor)
+    squared = job.squared_norm(here.grad)
+    alarm = ~(squared < run.high) | ((squared <= run.low) & _thresholds_met(job, at))
+    if not job.problem.is_diagonal:  # there the gradient alone shows both
+        alarm |= ~jnp.isfinite(here.value) | ~jnp.isfinite(
+            trees.dot(at.cursor.x, at.cursor.x, job.total)
+        )
+    return alarm if at.cursor.failed is None else alarm | at.cursor.failed
+
+
+def _thresholds_met(job: Job, at: Mark) -> Array:
+    met = [job.metric(name, *at) <= limit for name, limit in job.options.until.items()]
+    return functools.reduce(jnp.logical_and, met, jnp.asarray(True))
+
+
+def review(job: Job, run: Run) -> Run:
+    """Give the run the status of its current point, and set the band for what follows."""
+    cursor, steps = run.at
+    here = job.look(cursor)
+    now = Reading(here.value, trees.norm(here.grad))
+    first = trees.where(run.status == UNJUDGED, now, run.first)
+    x_norm = trees.norm(cursor.x)
+
+    grew = (steps > 0) & (now.grad_norm >= DIVERGENCE * first.grad_norm)
+    overflowed = jnp.isinf(now.grad_norm * x_norm)
+    bottomless = now.value < -UNBOUNDED * jnp.maximum(1, jnp.abs(first.value))
+    diverged = grew & ((now.value > first.value) | overflowed | bottomless)
+    diverged |= (steps > 0) & (now.value == -jnp.inf)
+    finite = jnp.isfinite(now.value) & jnp.isfinite(now.grad_norm) & jnp.isfinite(x_norm)
+    stalled = (run.still >= BLOCK) & (not job.options.fixed_length)
+    stalled |= False if cursor.failed is None else cursor.failed
+    spent = steps >= job.options.max_steps
+
+    live = (run.status < 0) & finite & ~diverged
+    converged, low = _convergence(
+        job, run._replace(first=first, latest=now), here.grad, live, stalled | spent
+    )
+    out_of_steps = Status.COMPLETED if job.options.fixed_length else Status.MAX_STEPS
+    outcomes = {
+        Status.DIVERGED: diverged,
+        Status.NON_FINITE: ~finite,
+        Status.CONVERGED: converged,
+        Status.STALLED: stalled,
+        out_of_steps: spent,
+    }
+    status = jnp.int32(RUNNING)
+    for outcome, happened in reversed(outcomes.items()):
+        status = jnp.where(happened, jnp.int32(outcome), status)
+    high = jnp.where(first.grad_norm > 0, (DIVERGENCE * first.grad_norm) ** 2 / _MARGIN, jnp.inf)
+    reviewed = run._replace(status=status, first=first, latest=now, low=low, high=high)
+    return trees.where(run.status < 0, reviewed, run)
+
+
+def _convergence(
+    job: Job, run: Run, grad: trees.Params, live: Array, ending: Array
+) -> tuple[Array, Array]:
+    """Whether the run has converged, and the squared gradient norm at which to ask again."""
+    options, first, now = job.options, run.first, run.latest
+    if options.fixed_length:
+        return jnp.asarray(False), jnp.full_like(run.low, -1)
+    met = _thresholds_met(job, run.at)
+    no_higher = now.value <= first.value + 256 * trees.epsilon((grad, now.value)) * abs(first.value)
+    if options.tests_error:
+        due = live & no_higher & (ending | (now.grad_norm**2 <= run.low * _MARGIN))
+        converged, ask_again = _error_test(job, run, grad, due, ending)
+        return converged, jnp.where(due, ask_again**2, run.low)
+    if options.tol is None:
+        return met, run.low
+    tol, atol = (jnp.asarray(limit, run.low.dtype) for limit in (options.tol, options.atol))
+    threshold = atol + tol * first.grad_norm
+    return met & no_higher & (now.grad_norm <= threshold), threshold**2 * _MARGIN
+
+
+def _error_test(
+    job: Job, run: Run, grad: trees.Params, due: Array, ending: Array
+) -> tuple[Array, Array]:
+    """The default test: the Newton correction is negligible beside x.
+
+    A run aims for two thirds of the digits, and is let off with half when it can go no further.
+    The term in x₀ gives a scale to a solution at zero.
+    """
+    x, eps = run.at.cursor.x, trees.epsilon(grad)
+    x_norm, start_norm = trees.norm(x), trees.norm(job.x0)
+    allowed = jnp.where(
+        ending,
+        eps ** (1 / 2) * x_norm + eps ** (2 / 3) * start_norm,
+        eps ** (2 / 3) * x_norm + eps * start_norm,
+    )
+    correction = job.problem.correction(x, grad, jnp.where(due, allowed, -1))
+    error = trees.norm(correction.vector)
+    converged = due & correction.complete & (error <= allowed)
+    shrink = jnp.where(error > allowed, jnp.clip(allowed / error, 1e-4, 0.5), 0.1)
+    return converged, run.latest.grad_norm * shrink

@@ -1,0 +1,20 @@
+"""How a run can end."""
+
+import enum
+
+
+class Status(enum.IntEnum):
+    """Why a run stopped. `CONVERGED`, `DIVERGED` and `NON_FINITE` are exact to the step."""
+
+    CONVERGED = 0
+    """The convergence test was met, with the value no higher than at the start."""
+    COMPLETED = 1
+    """A run of fixed length reached its end."""
+    MAX_STEPS = 2
+    """The budget ran out."""
+    STALLED = 3
+    """The steps shrank to the rounding error of x, or the method reported a failure."""
+    DIVERGED = 4
+    """The gradient grew a millionfold as the value rose, or the value fell without bound."""
+    NON_FINITE = 5
+    """A NaN or an infinity appeared that divergence does not explain."""

@@ -1,0 +1,1 @@
+"""Grid → plan → tiles → Dataset. Nothing here knows a method by name."""

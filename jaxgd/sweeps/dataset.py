@@ -1,0 +1,131 @@
+"""The results of a sweep, gathered piece by piece into an xarray Dataset."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+import xarray as xr
+
+from jaxgd.methods.base import Recurrence
+from jaxgd.problems.base import Modes
+from jaxgd.solver.options import BUILT_IN_METRICS, Options
+from jaxgd.solver.solution import Solution
+from jaxgd.status import Status
+from jaxgd.sweeps.grid import Grid
+
+FORMAT_VERSION = 1
+MEASURED = ("steps", "status", "value", "grad_norm", "rate", "rate_step")
+MODE_VARIABLES = Modes("eigenvalues", "modal_gradient", "start_norm", "data_norm", "epsilon")
+RECURRENCE_VARIABLES = Recurrence("recurrence_gain", "recurrence_momentum", "recurrence_lag")
+_OWN_NAMES = (
+    *MEASURED,
+    "predicted_rate",
+    *MODE_VARIABLES,
+    *RECURRENCE_VARIABLES,
+    "mode",
+    "iteration",
+)
+
+
+@dataclass
+class _Variable:
+    axes: list[str]
+    inner: list[str]  # the dimensions of one cell's value
+    values: np.ndarray  # a row for each position in the grid of `axes`
+
+
+def _blank(shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
+    return np.full(shape, np.nan if dtype.kind in "fc" else 0, dtype)
+
+
+class Results:
+    def __init__(self, grid: Grid, options: Options, keep_params: bool) -> None:
+        self._grid, self._options = grid, options
+        self._variables: dict[str, _Variable] = {}
+        self.methods: dict[str, None] = {}
+        metrics = set(options.reported) - set(BUILT_IN_METRICS)
+        taken = {*_OWN_NAMES, *options.reported, *["x"] * keep_params}
+        for argument, clash in (
+            ("grid", taken & set(grid.names)),
+            ("metrics", metrics & set(_OWN_NAMES)),
+        ):
+            if clash:
+                raise ValueError(
+                    f"{argument}: the result already has a {min(clash)!r}; choose another name"
+                )
+
+    def put(
+        self,
+        name: str,
+        axes: Sequence[str],
+        cells: np.ndarray,
+        values: np.ndarray,
+        inner: Sequence[str] = (),
+    ) -> None:
+        """Store one value for each of `cells`, in a variable that varies along `axes` only."""
+        if values.dtype.kind == "V" or values.dtype == np.float16:  # NetCDF has no 16-bit floats
+            values = values.astype(np.float32)
+        if name not in self._variables:
+            axes = [axis for axis in self._grid.axes if axis in axes]
+            inner = [*inner, *(f"{name}_dim{i}" for i in range(values.ndim - 1 - len(inner)))]
+            rows = _blank((self._grid.count(axes), *values.shape[1:]), values.dtype)
+            self._variables[name] = _Variable(axes, inner, rows)
+        variable = self._variables[name]
+        old = variable.values
+        if old.ndim != values.ndim:
+            raise ValueError(f"{name!r} has different numbers of dimensions in different cells")
+        # An axis such as `dim` changes shapes: pad the smaller ones.
+        shape = (len(old), *map(max, old.shape[1:], values.shape[1:]))
+        dtype = np.promote_types(old.dtype, values.dtype)
+        if (shape, dtype) != (old.shape, old.dtype):
+            variable.values = _blank(shape, dtype)
+            variable.values[tuple(map(slice, old.shape))] = old
+        whole = len(variable.axes) == len(self._grid.axes)
+        rows = cells if whole else self._grid.position(cells, variable.axes)
+        variable.values[(rows, *map(slice, values.shape[1:]))] = values
+
+    def put_solutions(self, cells: np.ndarray, solution: Solution) -> None:
+        axes = list(self._grid.axes)
+        for name, values in (
+            {n: getattr(solution, n) for n in MEASURED} | solution.metrics
+        ).items():
+            self.put(name, axes, cells, values)
+        for path, values in jax.tree.leaves_with_path({"x": solution.x}):
+            self.put(_dotted(path), axes, cells, values)
+        for path, values in jax.tree.leaves_with_path(solution.history):
+            name = _dotted(path)
+            inner = [f"{name}_dim{i}" for i in range(values.ndim - 2)]
+            self.put(f"history_{name}", axes, cells, values, ["iteration", *inner])
+
+    def dataset(self) -> xr.Dataset:
+        grid, options = self._grid, self._options
+        coords: dict[str, Any] = {name: axis.labels for name, axis in grid.axes.items()}
+        coords |= {n: v for n, v in grid.fixed.items() if isinstance(v, bool | int | float | str)}
+        if options.history is not None:
+            coords["iteration"] = np.arange(options.records) * options.history.every
+        variables: dict[str, Any] = {}
+        first = [name for name in (*MEASURED[:-1], "predicted_rate") if name in self._variables]
+        for name in dict.fromkeys([*first, *self._variables]):
+            v = self._variables[name]
+            shape = (*grid.shape(v.axes), *v.values.shape[1:])
+            variables[name] = (v.axes + v.inner, v.values.reshape(shape))
+        flags = {
+            "flag_values": np.array(list(Status), np.int32),
+            "flag_meanings": " ".join(s.name for s in Status),
+        }
+        variables["status"] += (flags,)
+        attrs: dict[str, Any] = {
+            "format_version": FORMAT_VERSION,
+            "method": ", ".join(self.methods),
+        }
+        attrs["fixed_steps" if options.fixed_length else "max_steps"] = int(options.max_steps)
+        if options.tol is not None:
+            attrs |= {"tol": options.tol, "atol": options.atol}
+        return xr.Dataset(variables, coords, attrs)
+
+
+def _dotted(path: Any) -> str:
+    """A leaf's name. A slash would be a group in NetCDF."""
+    return jax.tree_util.keystr(path, simple=True, separator=".").replace("/", ".")

@@ -1,0 +1,100 @@
+"""Every combination of a grid, each run as `solve` would run it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import xarray as xr
+
+from jaxgd.methods.optax_bridge import as_method, is_method
+from jaxgd.problems.base import Problem
+from jaxgd.solver.options import HistoryLike, Metrics, parse_options
+from jaxgd.sweeps.batches import Sweeper
+from jaxgd.sweeps.builders import Role, make_builders
+from jaxgd.sweeps.grid import Grid
+from jaxgd.sweeps.progress import progress_bar
+from jaxgd.trees import Scalar
+
+
+def _as_problem(problem: Any) -> Problem:
+    if not isinstance(problem, Problem):
+        raise TypeError(
+            "problem must be a jaxgd problem or a function that builds one, but it gave "
+            f"{problem!r}; to minimise a plain function, pass jaxgd.objective(fn, x0)"
+        )
+    return problem
+
+
+_PROBLEM = Role("problem", lambda source: isinstance(source, Problem), _as_problem)
+_SOLVED_PROBLEM = _PROBLEM._replace(check=lambda problem: _as_problem(problem).with_minimiser())
+_METHOD = Role("method", is_method, as_method)
+
+
+def find_device(device: Any) -> Any:
+    """A device, given one, the name of a platform, or None for the default."""
+    device = device or jax.config.jax_default_device or jax.default_backend()
+    if not isinstance(device, str):
+        return device
+    try:
+        return jax.local_devices(backend=device)[0]
+    except RuntimeError:
+        raise ValueError(
+            f"device: JAX finds no {device!r} here; its default is {jax.default_backend()!r}"
+        ) from None
+
+
+def sweep(
+    problem: Any,
+    method: Any,
+    grid: Mapping[str, Any],
+    *,
+    tol: Scalar | None = None,
+    atol: Scalar | None = None,
+    max_steps: int | None = None,
+    steps: int | None = None,
+    metrics: Metrics = None,
+    until: Mapping[str, Scalar] | None = None,
+    history: HistoryLike = None,
+    keep_params: bool = False,
+    rotate: bool = True,
+    device: Any = None,
+    progress: bool = True,
+) -> xr.Dataset:
+    """Run a method on a problem for every combination of settings in a grid.
+
+    The options from `tol` to `history` are those of `solve`.
+
+    Args:
+        problem: a problem, or a function that builds one from the grid entries it names.
+        method: likewise, a method or an optax transformation, or a function that builds one.
+        grid: a 1-D entry is an axis, a scalar a fixed setting, and a dict an axis of labelled
+            objects. Floats and `seed` are traced; everything else is concrete.
+        keep_params: also return each run's last point, as `x`.
+        rotate: run a quadratic in its eigenbasis when the method cannot tell the difference.
+        device: a `jax.Device`, or "cpu", "gpu" or "tpu". JAX's default otherwise.
+        progress: show a bar when a sweep takes long, on a terminal or in a notebook.
+
+    Returns:
+        `steps`, `status`, `value`, `grad_norm`, `rate` and, where theory applies,
+        `predicted_rate` and all that `assert_contraction` needs.
+
+    >>> import jaxgd
+    >>> grid = {"kappa": [2.0, 10.0], "step_size": [0.5, 1.5, 2.5], "dim": 2}
+    >>> runs = jaxgd.sweep(jaxgd.conditioned_quadratic, jaxgd.gd, grid, tol=1e-3)
+    >>> runs.steps.values.tolist()
+    [[22, 10, 35], [90, 29, 35]]
+    """
+    options = parse_options(
+        tol=tol,
+        atol=atol,
+        max_steps=max_steps,
+        steps=steps,
+        metrics=metrics,
+        until=until,
+        history=history,
+    )
+    cells, device = Grid(grid), find_device(device)
+    problem_role = _SOLVED_PROBLEM if options.uses("distance") else _PROBLEM
+    with jax.default_device(device), progress_bar(cells.size, progress) as report:
+        builders = make_builders({problem_role: problem, _METHOD: method}, cells)
+        return Sweeper(*builders, options, keep_params, rotate, device, report).run()

@@ -1,0 +1,29 @@
+"""What a method will do on a quadratic, worked out from its `Recurrence` and the eigenvalues."""
+
+from jaxgd.theory.bounds import descent_angle, error_bound, gap_after, gap_bounds
+from jaxgd.theory.rates import (
+    Regime,
+    max_stable_curvature,
+    max_stable_step,
+    mode_factors,
+    mode_regimes,
+    predict_rate,
+    tuned,
+)
+from jaxgd.theory.trajectory import forecast_steps, modal_errors
+
+__all__ = [
+    "Regime",
+    "descent_angle",
+    "error_bound",
+    "forecast_steps",
+    "gap_after",
+    "gap_bounds",
+    "max_stable_curvature",
+    "max_stable_step",
+    "modal_errors",
+    "mode_factors",
+    "mode_regimes",
+    "predict_rate",
+    "tuned",
+]

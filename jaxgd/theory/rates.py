@@ -1,0 +1,164 @@
+"""Asymptotic rates and stability. Each eigenmode obeys r² − s·r + p = 0.
+
+Concrete input is worked in NumPy float64, whatever JAX's precision; traced input in JAX.
+"""
+
+import enum
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgd import checks
+from jaxgd.methods.base import Method, Recurrence
+from jaxgd.trees import Scalar
+
+
+def namespace(*values: Any) -> Any:
+    return jnp if checks.is_traced(*values) else np
+
+
+def recurrence_of(method: Any) -> Recurrence:
+    recurrence = method.recurrence() if isinstance(method, Method) else None
+    if recurrence is None:
+        raise ValueError(
+            f"no rate can be predicted for this {type(method).__name__}: it declares no fixed "
+            "linear recurrence (a schedule or a line search has none)"
+        )
+    return recurrence
+
+
+def as_eigenvalues(eigenvalues: Any) -> Any:
+    eigenvalues = namespace(eigenvalues).asarray(eigenvalues, float)
+    if eigenvalues.size == 0:
+        raise ValueError("eigenvalues is empty")
+    checks.finite("eigenvalues", eigenvalues)
+    return eigenvalues
+
+
+class Roots(NamedTuple):
+    """The two roots of one mode."""
+
+    s: Any  # their sum
+    p: Any  # their product
+    discriminant: Any  # negative if they are complex
+    larger: Any  # in modulus: the mode's factor
+
+
+@np.errstate(all="ignore")
+def roots(recurrence: Recurrence, eigenvalues: Any) -> Roots:
+    xp = namespace(recurrence, eigenvalues)
+    gain, momentum, lag = (xp.asarray(number, float) for number in recurrence)
+    pull, drag = gain * eigenvalues, lag * eigenvalues
+    s, p = 1 + momentum - pull, momentum - drag
+    # Two forms of s² − 4p: the second keeps its digits when both roots are near 1.
+    rest = 1 - momentum + pull
+    discriminant = xp.where(s < 1, s**2 - 4 * p, rest**2 - 4 * (pull - drag))
+    # Tuned momentum has a double root, where a square root would magnify rounding.
+    rounding = 8 * xp.finfo(s.dtype).eps * xp.minimum(abs(s), abs(rest)) * (2 + abs(pull))
+    discriminant = xp.where((p > 0) & (abs(discriminant) < rounding), 0, discriminant)
+    return Roots(s, p, discriminant, larger_root(s, p, discriminant))
+
+
+def larger_root(s: Any, p: Any, discriminant: Any) -> Any:
+    """The larger modulus of the roots of r² − s·r + p."""
+    xp = namespace(s, p)
+    real, paired = discriminant > 0, (discriminant <= 0) & (p > 0)
+    root = xp.sqrt(xp.where(real, discriminant, xp.where(paired, p, 1)))
+    return xp.where(paired, root, xp.where(p == 0, abs(s), (abs(s) + xp.where(real, root, 0)) / 2))
+
+
+def mode_factors(method: Method, eigenvalues: Any) -> Any:
+    """By how much each eigenmode shrinks per step, in the long run."""
+    return roots(recurrence_of(method), as_eigenvalues(eigenvalues)).larger
+
+
+def predict_rate(method: Method, eigenvalues: Any) -> Any:
+    """The asymptotic contraction factor ρ on a quadratic with these Hessian eigenvalues.
+
+    Only the least and the greatest matter. Works under `jit`, `vmap` and `grad`.
+
+    >>> import jaxgd
+    >>> print(f"{jaxgd.predict_rate(jaxgd.gd(0.4), [1, 4]):.3f}")
+    0.600
+    """
+    return mode_factors(method, eigenvalues).max()
+
+
+def tuned(constructor: Any, mu: Scalar, L: Scalar, **options: Any) -> Any:
+    """The method with the best rate on eigenvalues in [mu, L]. Works under `jit` and `vmap`.
+
+    >>> import jaxgd
+    >>> jaxgd.tuned(jaxgd.heavy_ball, 1, 9)
+    HeavyBall(step_size=0.25, momentum=0.25)
+    """
+    if not (isinstance(constructor, type) and issubclass(constructor, Method)):
+        raise TypeError(f"constructor must be a method such as jaxgd.gd, not {constructor!r}")
+    return constructor.tuned(*checks.curvature_range(mu, L), **options)
+
+
+def max_stable_curvature(method: Method) -> Any:
+    """The eigenvalue from which a mode no longer shrinks: 2/α for gradient descent.
+
+    It is 0 for a method that shrinks none, as with a negative step or a momentum of 1.
+    """
+    gain, momentum, lag = recurrence = recurrence_of(method)
+    xp = namespace(recurrence)
+    # Stable means 1 − s + p > 0, 1 + s + p > 0 and p < 1.
+    stable = (gain > lag) & (gain > -lag) & (abs(momentum) < 1)
+    edge = 2 * (1 + momentum) / xp.where(stable, gain + lag, 1)
+    edge = xp.minimum(edge, xp.where(lag < 0, (momentum - 1) / xp.where(lag < 0, lag, 1), xp.inf))
+    return xp.where(stable, edge, 0)[()]
+
+
+def max_stable_step(method: Any, L: Scalar) -> Any:
+    """The step size from which `method`, its other settings kept, fails on curvature L.
+
+    >>> import jaxgd
+    >>> print(jaxgd.theory.max_stable_step(jaxgd.heavy_ball(1, 0.5), L=4))
+    0.75
+    """
+    L = checks.at_least("L", L, 0, strictly=True)
+    return max_stable_curvature(method) * method.step_size / L
+
+
+class Regime(enum.IntEnum):
+    """How one eigenmode behaves in the long run."""
+
+    MONOTONE = 0
+    """It shrinks and keeps its sign."""
+    ONE_STEP = 1
+    """The first step removes it."""
+    ALTERNATING = 2
+    """It shrinks and changes sign at every step."""
+    CYCLE = 3
+    """It keeps moving and neither shrinks nor grows."""
+    DIVERGENT = 4
+    """It grows."""
+    OSCILLATING = 5
+    """It shrinks as a damped wave: the roots are complex."""
+    FLAT = 6
+    """It stays where it started: the eigenvalue or the step is zero."""
+
+
+def mode_regimes(method: Method, eigenvalues: Any) -> Any:
+    """The `Regime` of each eigenmode, as an array of integers.
+
+    >>> import jaxgd
+    >>> [Regime(r).name for r in mode_regimes(jaxgd.gd(1), [0.5, 1, 1.5, 2, 3])]
+    ['MONOTONE', 'ONE_STEP', 'ALTERNATING', 'CYCLE', 'DIVERGENT']
+    """
+    recurrence, eigenvalues = recurrence_of(method), as_eigenvalues(eigenvalues)
+    xp = namespace(recurrence, eigenvalues)
+    s, _, discriminant, factor = roots(recurrence, eigenvalues)
+    rounding = 4 * xp.finfo(s.dtype).eps
+    pull = recurrence.gain * eigenvalues
+    cases = {
+        Regime.FLAT: pull == 0,
+        Regime.CYCLE: (abs(factor - 1) <= rounding) & ((s < 0) | (discriminant < 0)),
+        Regime.DIVERGENT: (factor > 1) | (pull < 0),
+        Regime.ONE_STEP: (abs(s) <= rounding) & (factor <= rounding**0.5),
+        Regime.OSCILLATING: discriminant < 0,
+        Regime.ALTERNATING: s < 0,
+    }
+    return xp.select(list(cases.values()), [int(r) for r in cases], int(Regime.MONOTONE))

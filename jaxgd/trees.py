@@ -1,0 +1,106 @@
+"""The pytree helpers that optax does not have."""
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+Params: TypeAlias = Any
+"""Any pytree of arrays."""
+Scalar: TypeAlias = Array | float
+T = TypeVar("T")
+
+
+def real_dtype(tree: Params) -> np.dtype:
+    """The dtype of a norm of `tree`: that of its widest leaf, and at least float32."""
+    dtypes = [jnp.finfo(leaf.dtype).dtype for leaf in jax.tree.leaves(tree)]
+    return max([np.dtype(np.float32), *dtypes], key=lambda dtype: dtype.itemsize)
+
+
+def epsilon(tree: Params) -> float:
+    """The machine epsilon of the coarsest leaf."""
+    return max(float(jnp.finfo(leaf.dtype).eps) for leaf in jax.tree.leaves(tree))
+
+
+def size(tree: Params) -> int:
+    """The number of entries in all leaves."""
+    return sum(int(np.size(leaf)) for leaf in jax.tree.leaves(tree))
+
+
+def scale(factor: Scalar, tree: Params) -> Params:
+    """factor · tree, in the tree's own dtypes (optax's version promotes them)."""
+    return jax.tree.map(lambda leaf: jnp.asarray(factor, leaf.dtype) * leaf, tree)
+
+
+def add_scaled(tree: Params, factor: Scalar, other: Params) -> Params:
+    """tree + factor · other."""
+    return jax.tree.map(jnp.add, tree, scale(factor, other))
+
+
+def real_vectors(tree: Params) -> list[Array]:
+    """The entries as flat real arrays of one dtype; a complex leaf gives two."""
+    parts = []
+    for leaf in jax.tree.leaves(tree):
+        parts += [leaf.real, leaf.imag] if jnp.iscomplexobj(leaf) else [leaf]
+    return [jnp.ravel(part).astype(real_dtype(tree)) for part in parts]
+
+
+def dot(a: Params, b: Params, total: Callable[[Array], Array] = jnp.sum) -> Array:
+    """The real inner product; `total` adds up one vector."""
+    sums = [total(u * v) for u, v in zip(real_vectors(a), real_vectors(b), strict=True)]
+    return functools.reduce(jnp.add, sums)
+
+
+def max_abs(tree: Params) -> Array:
+    """The largest magnitude of any entry."""
+    largest = [jnp.max(jnp.abs(vector), initial=0) for vector in real_vectors(tree)]
+    return functools.reduce(jnp.maximum, largest)
+
+
+def norm(tree: Params) -> Array:
+    """The Euclidean norm, right even where the squares would overflow or underflow."""
+    largest = jax.lax.stop_gradient(max_abs(tree))
+    limits = jnp.finfo(largest.dtype)
+    # XLA multiplies by the reciprocal, which must not be subnormal either.
+    unit = jnp.clip(largest, limits.tiny, 1 / (2 * limits.tiny))
+    scaled = [vector / unit for vector in real_vectors(tree)]
+    return unit * jnp.sqrt(dot(scaled, scaled))
+
+
+def where(condition: Array, new: Params, old: Params) -> Params:
+    """`new` if the scalar condition holds, else `old`; a leaf they share costs nothing."""
+    return jax.tree.map(lambda a, b: a if a is b else jnp.where(condition, a, b), new, old)
+
+
+class Skeleton(NamedTuple):
+    """What a pytree has besides its numbers: the key under which its code is compiled."""
+
+    treedef: Any
+    fixed: tuple[tuple[type, Hashable] | None, ...]
+
+    def fill(self, numbers: list[Any]) -> Any:
+        """The inverse of `split`."""
+        supply = iter(numbers)
+        return self.treedef.unflatten([next(supply) if f is None else f[1] for f in self.fixed])
+
+
+def split(tree: Any) -> tuple[list[Any], Skeleton]:
+    """Separate the leaves to trace (arrays and floats) from those to compile in."""
+    leaves, treedef = jax.tree.flatten(tree)
+    traced = [isinstance(x, Array | np.ndarray | np.number | float | complex) for x in leaves]
+    fixed = tuple(None if t else (type(x), x) for x, t in zip(leaves, traced, strict=True))
+    return [x for x, t in zip(leaves, traced, strict=True) if t], Skeleton(treedef, fixed)
+
+
+def jit(fn: Callable[..., T]) -> Callable[..., T]:
+    """`jax.jit` for arguments that mix numbers with functions, integers and strings."""
+
+    @functools.partial(jax.jit, static_argnums=1)
+    def compiled(numbers: list[Any], skeleton: Skeleton) -> T:
+        return fn(*skeleton.fill(numbers))
+
+    return functools.wraps(fn)(lambda *args: compiled(*split(args)))
