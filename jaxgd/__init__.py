@@ -1,6 +1,7 @@
 """JAX optimizers, fast sweeps over their settings, and rates checked against eigenvalues."""
 
 from jaxgd import theory
+from jaxgd.tuning import landmarks
 from jaxgd.methods.base import Method, Recurrence, Step, Trials
 from jaxgd.methods.gradient import gd
 from jaxgd.methods.momentum import heavy_ball, nesterov
@@ -14,4 +15,32 @@ from jaxgd.solver.solution import Solution
 from jaxgd.solver.solve import solve
 from jaxgd.status import Status
 from jaxgd.sweeps.sweep import sweep
+from jaxgd.testing import assert_contraction
 from jaxgd.theory import predict_rate, tuned
+
+__all__ = [
+    "Evaluation",
+    "History",
+    "Method",
+    "Oracle",
+    "Problem",
+    "Recurrence",
+    "Solution",
+    "Status",
+    "Step",
+    "Trials",
+    "assert_contraction",
+    "conditioned_quadratic",
+    "gd",
+    "heavy_ball",
+    "landmarks",
+    "least_squares",
+    "nesterov",
+    "objective",
+    "predict_rate",
+    "quadratic",
+    "solve",
+    "sweep",
+    "theory",
+    "tuned",
+]

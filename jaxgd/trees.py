@@ -88,10 +88,15 @@ class Skeleton(NamedTuple):
         return self.treedef.unflatten([next(supply) if f is None else f[1] for f in self.fixed])
 
 
+def is_number(leaf: Any) -> bool:
+    """Whether a leaf is an array or a float. Python's integers and booleans are structure."""
+    return isinstance(leaf, (float, np.ndarray, Array, np.number, complex))
+
+
 def split(tree: Any) -> tuple[list[Any], Skeleton]:
-    """Separate the leaves to trace (arrays and floats) from those to compile in."""
+    """Separate the leaves to trace from those to compile in."""
     leaves, treedef = jax.tree.flatten(tree)
-    traced = [isinstance(x, Array | np.ndarray | np.number | float | complex) for x in leaves]
+    traced = [is_number(x) for x in leaves]
     fixed = tuple(None if t else (type(x), x) for x, t in zip(leaves, traced, strict=True))
     return [x for x, t in zip(leaves, traced, strict=True) if t], Skeleton(treedef, fixed)
 

@@ -93,7 +93,7 @@ class Method(eqx.Module):
         """The closed form, if there is one.
 
         Write it without calling the code of `step`, or one bug will sit on both sides of
-        `assert_contraction`.
+        `assert_contraction`. A sweep calls it with an array in every hyperparameter.
         """
         return None
 

@@ -21,6 +21,7 @@ class Modes(NamedTuple):
         start_norm: ‖x₀‖.
         data_norm: the size of the constant term of the gradient, which scales its rounding.
         epsilon: the machine epsilon of the problem's dtype.
+        coupled: the Hessian is not diagonal, so rounding leaks into absent modes.
     """
 
     eigenvalues: Any
@@ -28,6 +29,7 @@ class Modes(NamedTuple):
     start_norm: Any
     data_norm: Any
     epsilon: Any
+    coupled: Any
 
 
 class Eigenbasis(NamedTuple):
@@ -55,6 +57,11 @@ class Problem(Function):
     def params(self, x: Params) -> Params:
         """The part of x that is optimised, in the form that `value` and `evaluate` take."""
         return x
+
+    @property
+    def start(self) -> Params:
+        """The `params` of `x0`."""
+        return self.x0
 
     def restore(self, params: Params) -> Params:
         """The inverse of `params`."""

@@ -72,6 +72,10 @@ def on_device(matrix: Any) -> Matrix:
     if scipy.sparse.issparse(matrix):
         entries = matrix.tocsr().tocoo()
         indices = (jnp.asarray(index, np.int32) for index in entries.coords)
-        return Sparse(jnp.array(entries.data), *indices, shape=matrix.shape)
-    # A copy: JAX may otherwise share memory with an array that its owner goes on to change.
-    return (Diagonal if matrix.ndim == 1 else Dense)(jnp.array(matrix))
+        return Sparse(own_copy(entries.data), *indices, shape=matrix.shape)
+    return (Diagonal if matrix.ndim == 1 else Dense)(own_copy(matrix))
+
+
+def own_copy(array: Any) -> jax.Array:
+    """JAX may share memory with a NumPy array, whose owner may go on to change it."""
+    return jnp.asarray(array.copy() if isinstance(array, np.ndarray) else array)

@@ -4,6 +4,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+import scipy.linalg
 import scipy.sparse
 from jax import Array
 
@@ -17,7 +18,7 @@ from jaxgd.problems.quadratic import ROUNDING, ConstantHessian, into_basis, star
 from jaxgd.trees import Scalar
 
 _MAX_FACTORED_DIM = 512
-_QR_BLOCK_ROWS = 512
+_QR_BLOCK_ENTRIES = 8000
 
 
 class LeastSquares(ConstantHessian):
@@ -79,15 +80,18 @@ def _scaled_solve(matrix: Array, target: Array) -> Array:
     return jnp.linalg.lstsq(matrix / units[None, :], target, rcond=cutoff)[0] / units
 
 
-def _triangular_factor(table: np.ndarray) -> np.ndarray:
-    """R of a QR decomposition, block by block, so that a long table is read from cache."""
-    columns = table.shape[1]
-    rows = max(_QR_BLOCK_ROWS, 8 * columns)
-    while len(table) > 2 * rows:
-        whole = len(table) // rows * rows
-        factors = np.linalg.qr(table[:whole].reshape(-1, rows, columns), mode="r")
-        table = np.concatenate([factors.reshape(-1, columns), table[whole:]])
-    return np.linalg.qr(table, mode="r")
+def _triangular_factor(X: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """R of the QR decomposition of [X y] in float64, a block at a time to stay in cache."""
+    columns = X.shape[1] + 1
+    rows = max(_QR_BLOCK_ENTRIES // columns, 8 * columns)
+    factor = np.zeros((0, columns))
+    for first in range(0, len(X), rows):
+        part, above = slice(first, first + rows), len(factor)
+        block = np.empty((above + len(y[part]), columns), order="F")
+        block[:above], block[above:, :-1], block[above:, -1] = factor, X[part], y[part]
+        packed = scipy.linalg.lapack.dgeqrf(block, lwork=64 * columns, overwrite_a=True)[0]
+        factor = np.triu(packed[:columns])
+    return factor
 
 
 def design_matrix(X: Any, dtype: np.dtype, intercept: bool) -> Any:
@@ -106,7 +110,7 @@ def design_matrix(X: Any, dtype: np.dtype, intercept: bool) -> Any:
 def ridge_weights(l2: Scalar, dim: int, dtype: np.dtype, intercept: bool) -> Array:
     """The penalty on each unknown."""
     penalised = (np.arange(dim) < dim - intercept).astype(dtype)
-    return jnp.asarray(checks.at_least("l2", l2, 0) * penalised, dtype)
+    return jnp.asarray((checks.at_least("l2", l2, 0) * penalised).astype(dtype))
 
 
 def least_squares(
@@ -134,7 +138,7 @@ def least_squares(
     y = data.real_vector("y", y, rows, dtype)
     floor, reducible = 0.0, dim < rows and dim <= MAX_EIGENBASIS_DIM
     if isinstance(X, np.ndarray) and isinstance(y, np.ndarray) and reducible:
-        factor = _triangular_factor(np.column_stack([X, y]).astype(np.float64, copy=False))
+        factor = _triangular_factor(X, y)
         X, y, floor = factor[:dim, :dim], factor[:dim, dim], factor[dim, dim] ** 2 / (2 * rows)
     return LeastSquares(
         matrix=data.on_device((X / rows**0.5).astype(dtype)),

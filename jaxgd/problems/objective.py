@@ -33,6 +33,10 @@ class Objective(Problem):
     def params(self, x: Params) -> Params:
         return eqx.filter(_as_point(x), eqx.is_inexact_array)
 
+    @property
+    def start(self) -> Params:
+        return eqx.filter(self.x0, eqx.is_inexact_array)
+
     def restore(self, params: Params) -> Params:
         return eqx.combine(params, self.x0)
 

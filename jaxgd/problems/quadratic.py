@@ -76,7 +76,7 @@ def _eigenbasis(problem: ConstantHessian) -> Eigenbasis:
     if vectors is not None:
         noise = eps * (trees.max_abs(eigenvalues) * start_norm + data_norm)
         gradient = jnp.where(jnp.abs(gradient) <= ROUNDING * noise, 0, gradient)
-    modes = Modes(eigenvalues, gradient, start_norm, data_norm, eps)
+    modes = Modes(eigenvalues, gradient, start_norm, data_norm, eps, vectors is not None)
     return Eigenbasis(diagonal, vectors, modes)
 
 
@@ -87,7 +87,7 @@ def into_basis(vectors: Array, x: Array | None) -> Any:
 def start_vector(name: str, x: Any, dim: int, dtype: np.dtype) -> Array:
     """Zero by default. A start that is not finite is a status, not an error."""
     x = np.zeros(dim, dtype) if x is None else x
-    return jnp.array(data.real_vector(name, x, dim, dtype, finite=False))
+    return data.own_copy(data.real_vector(name, x, dim, dtype, finite=False))
 
 
 class Quadratic(ConstantHessian):
@@ -152,7 +152,7 @@ def quadratic(A: Any, b: Any = None, *, x0: Any = None) -> Quadratic:
     dim = A.shape[0]
     b = data.real_vector("b", np.zeros(dim) if b is None else b, dim, dtype)
     matrix = data.on_device(_symmetric(A) if A.ndim == 2 else A)
-    return Quadratic(matrix, start_vector("x0", x0, dim, dtype), None, jnp.array(b))
+    return Quadratic(matrix, start_vector("x0", x0, dim, dtype), None, data.own_copy(b))
 
 
 _SPECTRA = {

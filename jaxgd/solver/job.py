@@ -1,6 +1,7 @@
 """One run's problem, method and options, and the single place where a step is taken."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -20,16 +21,15 @@ class Pace(NamedTuple):
     """How the loop is laid out for a device. It changes the speed, never the result.
 
     Attributes:
-        masked: several runs share the loop, so those that have stopped must be held still.
-        coast: steps are so cheap that the checks are worth putting off to the end of a block.
-        ends_only: while coasting, ‖g‖ is log-convex and need only be read at a block's end.
+        blocks: for steps so cheap that the checks are worth putting off, the lengths of the
+            blocks to coast in, longest first. Each is one more than a multiple of `unroll`.
+        ends_only: ‖g‖ is log-convex, so it need only be read at the end of a block.
         unroll: steps per pass of the innermost loop while coasting.
         pairwise: add up vectors by halving. With runs on the last axis, XLA's CPU back end
             vectorises that across runs, and a plain sum not at all.
     """
 
-    masked: bool = False
-    coast: bool = False
+    blocks: tuple[int, ...] = ()
     ends_only: bool = False
     unroll: int = 1
     pairwise: bool = False
@@ -45,13 +45,13 @@ class Cursor(NamedTuple):
     failed: Array | None
 
 
-def _pairwise_sum(vector: Array) -> Array:
+def _pairwise_sum(terms: Array) -> Array:
     odd_ones = []
-    while vector.size > 1:
-        half = vector.size // 2
-        odd_ones += [vector[-1]] if vector.size % 2 else []
-        vector = vector[:half] + vector[half : 2 * half]
-    return sum(odd_ones, vector.sum())
+    while len(terms) > 1:
+        half = len(terms) // 2
+        odd_ones += [terms[-1]] if len(terms) % 2 else []
+        terms = terms[:half] + terms[half : 2 * half]
+    return sum(odd_ones, terms.sum(axis=0))
 
 
 class Job(NamedTuple):
@@ -61,12 +61,9 @@ class Job(NamedTuple):
     pace: Pace
 
     @property
-    def x0(self) -> Params:
-        return self.problem.params(self.problem.x0)
-
-    @property
     def total(self) -> Callable[[Array], Array]:
-        return _pairwise_sum if self.pace.pairwise else jnp.sum
+        """The sum along the first axis."""
+        return _pairwise_sum if self.pace.pairwise else partial(jnp.sum, axis=0)
 
     def squared_norm(self, tree: Params) -> Array:
         """Fast, and wrong on overflow or underflow: good enough to screen with."""
@@ -82,11 +79,11 @@ class Job(NamedTuple):
         return step
 
     def begin(self) -> Cursor:
-        x = self.x0
+        x = self.problem.start
         here = self.problem.evaluate(x)
         state = self.method.init(x, Oracle(here.grad, here.value, self.problem))
         step = jax.eval_shape(self._step, x, state, here)
-        held = step.evaluation is not None or not self.pace.coast
+        held = step.evaluation is not None or not self.pace.blocks
         return Cursor(
             x=x,
             state=jax.tree.map(_settle_dtype, state, step.state),

@@ -7,6 +7,9 @@ first axis. Inside them, `each` applies code written for one run to all.
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
+from jax import Array
+
+from jaxgd import trees
 from jaxgd.solver.job import Job, Pace
 from jaxgd.solver.options import Options
 
@@ -20,6 +23,12 @@ class Lanes(Protocol):
 
     def each(self, fn: Callable[..., Any], *args: Any) -> Any:
         """`fn(job, *args)` for every run."""
+
+    def where(self, condition: Array, new: Any, old: Any) -> Any:
+        """`trees.where` for every run, without the transposes that `each` would add."""
+
+    def step_where(self, going: Array, new: Any, old: Any) -> Any:
+        """`where`, in a loop that only goes on while some run is `going`."""
 
 
 class SingleLane(NamedTuple):
@@ -35,3 +44,9 @@ class SingleLane(NamedTuple):
 
     def each(self, fn: Callable[..., Any], *args: Any) -> Any:
         return fn(self.job, *args)
+
+    def where(self, condition: Array, new: Any, old: Any) -> Any:
+        return trees.where(condition, new, old)
+
+    def step_where(self, going: Array, new: Any, old: Any) -> Any:
+        return new

@@ -7,6 +7,8 @@
 A block that coasting throws away is thus replayed, and every status is exact to the step.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -19,8 +21,8 @@ from jaxgd.solver.job import Cursor, Job
 from jaxgd.solver.lanes import Lanes
 from jaxgd.solver.rate import clear_step
 from jaxgd.solver.run import BLOCK, RUNNING, UNJUDGED, Mark, Run
-from jaxgd.solver.verdict import in_band, needs_review, review
-from jaxgd.trees import Params
+from jaxgd.solver.verdict import headroom, needs_review, review
+from jaxgd.trees import Params, T
 
 _STALL_EPSILONS = 2
 
@@ -34,7 +36,7 @@ def advance(lanes: Lanes, run: Run, limit: Array) -> Run:
     def go_round(run: Run) -> Run:
         cursor = run.at.cursor
         plain = cursor.evaluation is None and cursor.failed is None and not lanes.options.until
-        if lanes.pace.coast and plain:
+        if lanes.pace.blocks and plain:
             run = _coast(lanes, run, limit)
         return lanes.each(review, _creep(lanes, run, limit))
 
@@ -55,26 +57,28 @@ def _travel(job: Job, start: Mark, end: Mark) -> tuple[Array, Array]:
 
 
 def _coast(lanes: Lanes, run: Run, limit: Array) -> Run:
-    def has_room(steps: Array) -> Array:
-        return steps <= limit - BLOCK
+    watch = _watch_ends if lanes.pace.ends_only else _watch_every_step
+    calm = (run.status == RUNNING) & (headroom(run, run.latest.grad_norm**2) > 0)
 
-    def settle(job: Job, carry: Any, run: Run, cursor: Cursor, least: Array, most: Array) -> Any:
-        going, at, clear = carry
-        end = Mark(cursor, at.steps + BLOCK)
-        moved, is_clear = _travel(job, at, end)
-        kept = going & in_band(run, least, most) & (moved | job.options.fixed_length)
-        clear = trees.where(kept & is_clear, at, clear)
-        return kept & has_room(end.steps), trees.where(kept, end, at), clear
+    def in_blocks_of(marks: tuple[Mark, Mark], length: Any) -> tuple[tuple[Mark, Mark], None]:
+        def block(carry: tuple[Array, Mark, Mark]) -> tuple[Array, Mark, Mark]:
+            going, at, clear = carry
+            cursor, least_room = watch(lanes, run, at.cursor, length)
+            end = Mark(cursor, at.steps + length)
+            moved, is_clear = lanes.each(_travel, at, end)
+            kept = going & (least_room > 0) & (moved | lanes.options.fixed_length)
+            going = kept & (end.steps <= limit - length)
+            return going, lanes.where(kept, end, at), lanes.where(kept & is_clear, at, clear)
 
-    def block(carry: Any) -> Any:
-        watch = _watch_ends if lanes.pace.ends_only else _watch_every_step
-        return lanes.each(settle, carry, run, *watch(lanes, carry[1].cursor))
+        going = calm & (marks[0].steps <= limit - length)
+        return lax.while_loop(lambda carry: jnp.any(carry[0]), block, (going, *marks))[1:], None
 
-    squared = run.latest.grad_norm**2
-    going = (run.status == RUNNING) & has_room(run.at.steps) & in_band(run, squared, squared)
-    _, at, clear = lax.while_loop(lambda c: jnp.any(c[0]), block, (going, run.at, run.clear))
-    still = jnp.where(at.steps > run.at.steps, 0, run.still)
-    return run._replace(at=at, clear=clear, still=still)
+    lengths, marks = lanes.pace.blocks, (run.at, run.clear)
+    if len(lengths) == 1:  # an accelerator needs to know the length as it compiles
+        (at, clear), _ = in_blocks_of(marks, lengths[0])
+    else:
+        (at, clear), _ = lax.scan(in_blocks_of, marks, jnp.array(lengths, jnp.int32))
+    return run._replace(at=at, clear=clear, still=jnp.where(at.steps > run.at.steps, 0, run.still))
 
 
 def _squared_gradient(job: Job, cursor: Cursor) -> Array:
@@ -85,29 +89,34 @@ def _move(job: Job, cursor: Cursor) -> Cursor:
     return job.move(cursor)[0]
 
 
-def _watch_every_step(lanes: Lanes, cursor: Cursor) -> tuple[Cursor, Array, Array]:
-    """Run a block; return its end and the least and greatest ‖g‖² in it."""
+def _repeat(step: Callable[[T], T], carry: T, times: Any, unroll: int) -> T:
+    def unrolled(_: Array, carry: T) -> T:
+        return lax.scan(lambda carry, _: (step(carry), None), carry, length=unroll, unroll=True)[0]
 
-    def step(carry: Any, _: None) -> Any:
-        cursor, least, most = carry
-        squared = lanes.each(_squared_gradient, cursor)
-        ends = jnp.minimum(least, squared), jnp.maximum(most, squared)
-        return (lanes.each(_move, cursor), *ends), None
-
-    zero = jnp.zeros_like(lanes.each(_squared_gradient, cursor))
-    start = (cursor, zero + jnp.inf, zero)
-    (cursor, least, most), _ = lax.scan(step, start, length=BLOCK, unroll=lanes.pace.unroll)
-    last = lanes.each(_squared_gradient, cursor)
-    return cursor, jnp.minimum(least, last), jnp.maximum(most, last)
+    return lax.fori_loop(0, times // unroll, unrolled, carry)
 
 
-def _watch_ends(lanes: Lanes, cursor: Cursor) -> tuple[Cursor, Array, Array]:
+def _watch_every_step(lanes: Lanes, run: Run, cursor: Cursor, length: Any) -> tuple[Cursor, Array]:
+    """Run a block; return its end and the least `headroom` after its start."""
+
+    def look(cursor: Cursor, least: Array) -> Array:
+        return jnp.minimum(least, headroom(run, lanes.each(_squared_gradient, cursor)))
+
+    def step(carry: tuple[Cursor, Array]) -> tuple[Cursor, Array]:
+        return lanes.each(_move, carry[0]), look(*carry)
+
+    start = lanes.each(_move, cursor), jnp.full_like(run.low, jnp.inf)
+    end = _repeat(step, start, length - 1, lanes.pace.unroll)
+    return end[0], look(*end)
+
+
+def _watch_ends(lanes: Lanes, run: Run, cursor: Cursor, length: Any) -> tuple[Cursor, Array]:
     """The same for a log-convex ‖g‖², which peaks at an end and stays above its last tangent."""
-    step = lambda cursor, _: (lanes.each(_move, cursor), None)  # noqa: E731
-    cursor, _ = lax.scan(step, cursor, length=BLOCK - 1, unroll=lanes.pace.unroll)
+    cursor = _repeat(partial(lanes.each, _move), cursor, length - 1, lanes.pace.unroll)
     end = lanes.each(_move, cursor)
     before, last = (lanes.each(_squared_gradient, point) for point in (cursor, end))
-    return end, last * jnp.minimum(1, before / last) ** BLOCK, last
+    lowest = last * jnp.minimum(1, before / last) ** jnp.asarray(length, last.dtype)
+    return end, jnp.minimum(headroom(run, lowest), headroom(run, last))
 
 
 class _Leg(NamedTuple):
@@ -117,28 +126,22 @@ class _Leg(NamedTuple):
 
 
 def _creep(lanes: Lanes, run: Run, limit: Array) -> Run:
-    def drop_anchor(_: Job, run: Run) -> Run:
-        return run._replace(anchor=trees.where(run.still == 0, run.at.cursor.x, run.anchor))
+    anchor = lanes.where(run.still == 0, run.at.cursor.x, run.anchor)
+    end = jnp.minimum(limit, run.at.steps + BLOCK)
 
-    def step(job: Job, leg: _Leg, run: Run) -> _Leg:
-        at = Mark(_move(job, leg.at.cursor), leg.at.steps + 1)
-        moved = leg.moved | _has_left(job, run.anchor, at.cursor.x)
-        room = (at.steps < limit) & (at.steps < run.at.steps + BLOCK)
-        ahead = _Leg(at, moved, room & ~needs_review(job, run, at))
-        return trees.where(leg.going, ahead, leg) if job.pace.masked else ahead
+    def step(leg: _Leg) -> _Leg:
+        at = Mark(lanes.each(_move, leg.at.cursor), leg.at.steps + 1)
+        at = lanes.step_where(leg.going, at, leg.at)
+        moved = leg.moved | lanes.each(_has_left, anchor, at.cursor.x)
+        return _Leg(at, moved, leg.going & (at.steps < end) & ~lanes.each(needs_review, run, at))
 
-    def settle(job: Job, leg: _Leg, run: Run) -> Run:
-        still = jnp.where(leg.moved, 0, run.still + leg.at.steps - run.at.steps)
-        clear = trees.where(_travel(job, run.at, leg.at)[1], run.at, run.clear)
-        return run._replace(at=leg.at, still=still, clear=clear)
-
-    run = lanes.each(drop_anchor, run)
     going = _may_step(run, limit)
-    first = _Leg(run.at, jnp.zeros_like(going), going)
     leg = lax.while_loop(
-        lambda leg: jnp.any(leg.going), lambda leg: lanes.each(step, leg, run), first
+        lambda leg: jnp.any(leg.going), step, _Leg(run.at, jnp.zeros_like(going), going)
     )
-    return lanes.each(settle, leg, run)
+    still = jnp.where(leg.moved, 0, run.still + leg.at.steps - run.at.steps)
+    clear = lanes.where(lanes.each(_travel, run.at, leg.at)[1], run.at, run.clear)
+    return run._replace(at=leg.at, anchor=anchor, still=still, clear=clear)
 
 
 def _has_left(job: Job, anchor: Params, x: Params) -> Array:

@@ -17,9 +17,9 @@ UNBOUNDED = 1e20
 _MARGIN = 1.001  # keeps the screen on the safe side of the review's rounding
 
 
-def in_band(run: Run, least: Array, most: Array) -> Array:
-    """Whether squared gradient norms between `least` and `most` rule out any stop."""
-    return (least > run.low) & (most < run.high)
+def headroom(run: Run, squared_norm: Array) -> Array:
+    """Positive if a gradient of this squared norm rules out any stop."""
+    return jnp.minimum(squared_norm - run.low, run.high - squared_norm)
 
 
 def needs_review(job: Job, run: Run, at: Mark) -> Array:
@@ -106,7 +106,7 @@ def _error_test(
     The term in x₀ gives a scale to a solution at zero.
     """
     x, eps = run.at.cursor.x, trees.epsilon(grad)
-    x_norm, start_norm = trees.norm(x), trees.norm(job.x0)
+    x_norm, start_norm = trees.norm(x), trees.norm(job.problem.start)
     allowed = jnp.where(
         ending,
         eps ** (1 / 2) * x_norm + eps ** (2 / 3) * start_norm,

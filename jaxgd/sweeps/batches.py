@@ -82,10 +82,8 @@ class Sweeper:
         self.results.methods[type(methods.example).__name__] = None
         if isinstance(methods.table, Deferred) or methods.example.recurrence() is None:
             return None
-        recurrence = on_host(
-            map_rows(lambda method: method.recurrence(), methods.table), methods.size
-        )
-        return Recurrence(*(np.asarray(column, float) for column in recurrence))
+        stacked = jax.tree.map(_as_float64, on_host(methods.table, methods.size))
+        return Recurrence(*(np.broadcast_to(c, methods.size) for c in stacked.recurrence()))
 
     def _predict(self, runs: _Runs, modes: Any, recurrence: Recurrence) -> _Runs:
         """Record what theory says, and put runs of like length side by side."""
@@ -123,7 +121,7 @@ class Sweeper:
     def _worth_one_by_one(self, runs: _Runs, problems: Batch) -> bool:
         """Whether each problem has enough data and enough runs to deserve tiles of its own."""
         own_numbers = sum(column.size for column in unzip(problems.table)[0]) // problems.size
-        heavy = own_numbers > 8 * trees.size(problems.example.x0) + 64
+        heavy = own_numbers > 8 * trees.size(problems.example.start) + 64
         return heavy and runs.cells.size >= _RUNS_TO_SHARE_A_MATRIX * problems.size
 
     def _run_tiles(
@@ -135,7 +133,7 @@ class Sweeper:
         rotated: bool = False,
         vectors: np.ndarray | None = None,
     ) -> None:
-        x0 = example.params(example.x0)
+        x0 = example.start
         records = self.options.records * (4 + trees.size(x0) * self.options.uses("x"))
         own_bytes = 8 * records + sum(column.nbytes // len(column) for column in unzip(table)[0])
         cheap = rotated or example.is_diagonal
@@ -148,6 +146,10 @@ class Sweeper:
                 solution = _rotated_back(solution, vectors, runs.problem_rows[chosen])
             self.results.put_solutions(runs.cells[chosen], solution)
             self.report(len(chosen))
+
+
+def _as_float64(leaf: Any) -> Any:
+    return leaf.astype(float) if isinstance(leaf, np.ndarray) else leaf
 
 
 def _rotated_back(solution: Solution, vectors: np.ndarray, problem_rows: np.ndarray) -> Solution:

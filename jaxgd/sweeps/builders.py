@@ -85,14 +85,16 @@ class Builder:
         return [self._call(settings | corner) for corner in corners]
 
     def batches(self) -> Iterator[Batch]:
-        """Validate every group of settings at once; build the tables one at a time."""
+        """Validate all settings before anything runs, then build the tables one at a time."""
         if not self.named:
             example = self._call({})
             yield Batch(0, 1, example, example)
             return
-        count = self.grid.count(self.traced)
-        for group in range(self.grid.count(self.concrete)):
-            settings = self.fixed | self._values(self.concrete, group)
+        count, positions = self.grid.count(self.traced), range(self.grid.count(self.concrete))
+        groups = [self.fixed | self._values(self.concrete, position) for position in positions]
+        for settings in groups[1:]:
+            self._corners(settings)
+        for group, settings in enumerate(groups):
             low, high = self._corners(settings)
             # Two results differ in their static parts when these are fresh closures.
             defer = trees.split(low)[1] != trees.split(high)[1]

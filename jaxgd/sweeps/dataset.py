@@ -17,7 +17,9 @@ from jaxgd.sweeps.grid import Grid
 
 FORMAT_VERSION = 1
 MEASURED = ("steps", "status", "value", "grad_norm", "rate", "rate_step")
-MODE_VARIABLES = Modes("eigenvalues", "modal_gradient", "start_norm", "data_norm", "epsilon")
+MODE_VARIABLES = Modes(
+    "eigenvalues", "modal_gradient", "start_norm", "data_norm", "epsilon", "coupled"
+)
 RECURRENCE_VARIABLES = Recurrence("recurrence_gain", "recurrence_momentum", "recurrence_lag")
 _OWN_NAMES = (
     *MEASURED,

@@ -5,16 +5,15 @@ matrix product.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import numpy as np
 
-from jaxgd import checks
+from jaxgd import checks, trees
 
 
-class Column(eqx.Module):
+class Column(NamedTuple):
     """A leaf that varies, with a row for each setting."""
 
     rows: Any
@@ -62,6 +61,6 @@ def on_host(table: Any, count: int) -> Any:
     def stacked(node: Any) -> Any:
         if _is_column(node):
             return np.asarray(node.rows)
-        return np.broadcast_to(node, (count, *np.shape(node))) if eqx.is_array_like(node) else node
+        return np.broadcast_to(node, (count, *np.shape(node))) if trees.is_number(node) else node
 
     return jax.tree.map(stacked, table, is_leaf=_is_column)

@@ -52,6 +52,15 @@ class _Tile:
         axis = self._plan.run_axis
         return jax.vmap(one, axis, axis, axis_size=self._plan.width)(self._columns, *args)
 
+    def where(self, condition: Array, new: Any, old: Any) -> Any:
+        def select(a: Array, b: Array) -> Array:
+            mask = lax.broadcast_in_dim(condition, a.shape, [self._plan.run_axis % a.ndim])
+            return a if a is b else lax.select(mask, a, b)
+
+        return jax.tree.map(select, new, old)
+
+    step_where = where
+
 
 def run_tiles(work: Work, plan: Plan, rows: Array, count: Array) -> Solution:
     """Run the first `count` tiles of `rows`, which is (tile, table, run).
@@ -98,6 +107,16 @@ def _compile(plan: Plan, *args: Any) -> Any:
         return _jitted(()).lower(*args, plan).compile()
 
 
+def _placed(number: Any, device: Any) -> Any:
+    there = number.devices() == {device} if isinstance(number, Array) else np.ndim(number) == 0
+    return number if there else jax.device_put(number, device)
+
+
+@functools.cache
+def _pool(workers: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(workers, "jaxgd")
+
+
 def execute(
     work: Work, plan: Plan, rows: np.ndarray, device: Any
 ) -> Iterator[tuple[np.ndarray, Solution]]:
@@ -111,7 +130,7 @@ def execute(
     members = np.minimum(np.arange(tiles * plan.width), runs - 1).reshape(tiles, plan.width)
     calls = min(tiles, plan.workers * math.ceil(tiles / plan.tiles_per_call / plan.workers))
     numbers, skeleton = trees.split(work)
-    numbers = jax.device_put(numbers, device)
+    numbers = [_placed(number, device) for number in numbers]
     blank = np.zeros((plan.tiles_per_call, 2, plan.width), np.int32)
     compiled = _compile(plan, numbers, blank, np.int32(0), skeleton)
     x64 = jax.config.jax_enable_x64
@@ -130,11 +149,6 @@ def execute(
 
         return chosen, jax.tree.map(flatten, results)
 
-    if calls == 1:
-        yield call(0)
-        return
-    pool = ThreadPoolExecutor(plan.workers)
-    try:
-        yield from pool.map(call, range(calls))
-    finally:
-        pool.shutdown(cancel_futures=True)
+    yield from (map if min(calls, plan.workers) == 1 else _pool(plan.workers).map)(
+        call, range(calls)
+    )

@@ -5,42 +5,64 @@ two-term recurrence r² − s·r + p is fitted, using inner products only, so th
 not depend on the basis.
 """
 
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
 import jax.numpy as jnp
 from jax import Array
 
-from jaxgd import trees
 from jaxgd.theory.rates import larger_root
 
 WINDOW = 5
 """How many steps a measurement takes."""
 
+_column_sums = partial(jnp.sum, axis=0)
 
-def fit_rate(steps: Array, noise: Array) -> Array:
-    """The rate of `steps`, which has `WINDOW` rows x₊ − x, each uncertain by `noise` in norm."""
-    unit = trees.max_abs(steps)
-    steps, noise = steps / unit, noise / unit
-    early, middle, late = steps[:-2], steps[1:-1], steps[2:]
-    size = jnp.sum(early**2)
-    blur = noise * jnp.sqrt(size) + trees.epsilon(steps) * size
 
-    # Of each mode, Q = ‖middle‖² − early·late is multiplied by p at every step, whatever its
-    # phase. It vanishes when every mode is a single geometric sequence.
-    q = jnp.sum(middle**2 - early * late, axis=1)
+class Fit(NamedTuple):
+    """Three estimates of a rate, from the plainest to the most refined, and their evidence."""
+
+    estimates: Array
+    lengths: Array  # of the steps
+    unit: Array  # in which the rest is given
+    energy: Array
+    q: Array
+    spread: Array
+
+    def best(self, noise: Array, leeway: Array | float = 1) -> Array:
+        """Which estimate to believe, if each step is uncertain by `noise` in norm."""
+        q, eps = self.q, jnp.finfo(self.q.dtype).eps
+        blur = noise / self.unit * jnp.sqrt(self.energy) + eps * self.energy
+        geometric = abs(q[2] * q[0] - q[1] ** 2) <= 0.2 * leeway * q[1] ** 2
+        two_term = (abs(q[0]) > 8 * blur) & geometric
+        one_term = abs(q).sum() < 1e-3 * leeway * self.spread + 8 * blur
+        return jnp.where(one_term & (self.spread > 1000 * blur), 2, two_term.astype(int))
+
+
+def fit_rate(steps: Array, total: Callable[[Array], Array] = _column_sums) -> Fit:
+    """Fit `WINDOW` rows x₊ − x. `total` sums along the first axis."""
+    unit = jnp.max(jnp.maximum(jnp.abs(steps[0]), jnp.abs(steps[-1])))
+    d = steps / unit
+    products = total(jnp.concatenate([d * d, d[:-1] * d[1:], d[:-2] * d[2:]]).T)
+    same, next_door, two_apart = jnp.split(products, [WINDOW, 2 * WINDOW - 1])
+    # Inner products of the early, the middle and the late three steps, each taken as one vector.
+    ee, mm, ll = same[:-2].sum(), same[1:-1].sum(), same[2:].sum()
+    em, ml, el = next_door[:-1].sum(), next_door[1:].sum(), two_apart.sum()
+
+    # Of each mode, Q = ‖d₊‖² − d·d₊₊ is multiplied by p at every step, whatever its phase;
+    # then d₊₊ + p·d = s·d₊ gives s.
+    q = same[1:-1] - two_apart
     p = q[1] / q[0]
-    steady = jnp.abs(q[2] - p * q[1]) <= 0.2 * jnp.abs(p * q[1])
-    two_term = (jnp.abs(q[0]) > 8 * blur) & steady
-    s = jnp.sqrt(jnp.sum((late + p * early) ** 2) / jnp.sum(middle**2))
-    blended = jnp.where(
-        two_term,
-        larger_root(s, p, s**2 - 4 * p),
-        jnp.sqrt(jnp.sum(middle**2) / size),
-    )
+    s = jnp.sqrt(jnp.maximum(ll + 2 * p * el + p**2 * ee, 0) / mm)
 
-    # Without Q, two Lanczos steps tell the slowest mode from its neighbours.
-    ratio = jnp.sum(early * middle) / size
-    rest, rest_next = middle - ratio * early, late - ratio * middle
-    spread = jnp.sum(rest**2)
-    other = jnp.sum(rest * rest_next) / spread
-    ritz = (jnp.abs(ratio + other) + jnp.sqrt((ratio - other) ** 2 + 4 * spread / size)) / 2
-    resolved = (spread > 1000 * blur) & (jnp.sum(jnp.abs(q)) < 1e-3 * spread + 8 * blur)
-    return jnp.where(resolved, ritz, blended)
+    # Q vanishes when every mode is a single geometric sequence. Two Lanczos steps then tell
+    # the slowest from its neighbours.
+    mean = em / ee
+    spread = mm - mean * em
+    other = (ml - mean * (mm + el) + mean**2 * em) / spread
+    other *= 1 - 8 * jnp.finfo(d.dtype).eps * mm / spread  # it must not win by rounding alone
+    lanczos = (abs(mean + other) + jnp.sqrt((mean - other) ** 2 + 4 * spread / ee)) / 2
+
+    estimates = jnp.stack([jnp.sqrt(mm / ee), larger_root(s, p, s**2 - 4 * p), lanczos])
+    return Fit(estimates, unit * jnp.sqrt(same), unit, jnp.maximum(ee, mm), q, spread)

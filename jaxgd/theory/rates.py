@@ -102,7 +102,11 @@ def max_stable_curvature(method: Method) -> Any:
 
     It is 0 for a method that shrinks none, as with a negative step or a momentum of 1.
     """
-    gain, momentum, lag = recurrence = recurrence_of(method)
+    return stable_curvature(recurrence_of(method))
+
+
+def stable_curvature(recurrence: Recurrence) -> Any:
+    gain, momentum, lag = recurrence
     xp = namespace(recurrence)
     # Stable means 1 − s + p > 0, 1 + s + p > 0 and p < 1.
     stable = (gain > lag) & (gain > -lag) & (abs(momentum) < 1)

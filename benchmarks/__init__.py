@@ -1,0 +1,1 @@
+"""jaxgd timed beside its peers: `python -m benchmarks --help`."""

@@ -1,0 +1,186 @@
+"""Each library's way to run a sweep, written as its best user would.
+
+The peers get hand-written gradients, one flat `jit(vmap(...))` and the widest vectors.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import jaxopt
+import numpy as np
+import optax
+import optimistix
+
+import jaxgd
+from benchmarks.workloads import TOL, Sweep
+
+Function = Callable[[jax.Array], tuple[jax.Array, jax.Array]]  # the value and the gradient
+
+
+class Answer(NamedTuple):
+    converged: Any
+    steps: Any
+    value: Any
+
+
+def with_jaxgd(sweep: Sweep) -> Callable[[], Answer]:
+    """The whole public call: building the problem, the statuses, the rates and the Dataset."""
+    grid: dict[str, Any] = {"step_size": sweep.step_sizes}
+    if sweep.kappas is not None:
+        grid = {"kappa": sweep.kappas, **grid, "dim": sweep.dim}
+    if sweep.momentum is not None:
+        grid["momentum"] = sweep.momentum
+
+    def call() -> Answer:
+        problem: Any = jaxgd.conditioned_quadratic
+        if sweep.kappas is None:
+            problem = (
+                jaxgd.quadratic(*sweep.matrix)
+                if sweep.matrix
+                else jaxgd.least_squares(*sweep.table)
+            )
+        method = jaxgd.gd if sweep.momentum is None else jaxgd.heavy_ball
+        runs = jaxgd.sweep(
+            problem, method, grid, tol=TOL, max_steps=sweep.max_steps, progress=False
+        )
+        status, steps, value = (runs[name].values.ravel() for name in ("status", "steps", "value"))
+        return Answer(status == jaxgd.Status.CONVERGED, steps, value)
+
+    return call
+
+
+def _quadratic(times: Callable[[jax.Array], jax.Array], b: jax.Array, floor: Any = 0) -> Function:
+    def function(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+        product = times(x)
+        return jnp.sum(x * (product / 2 - b)) + floor, product - b
+
+    return function
+
+
+def _as_given(sweep: Sweep, kappa: jax.Array, *data: jax.Array) -> Function:
+    if sweep.kappas is not None:
+        eigenvalues = kappa ** jnp.linspace(-1, 0, sweep.dim)
+        return _quadratic(lambda x: eigenvalues * x, eigenvalues)
+    if sweep.matrix:
+        return _quadratic(lambda x: x @ data[0], data[1])
+    X, y = data
+
+    def function(w: jax.Array) -> tuple[jax.Array, jax.Array]:
+        residual = X @ w - y
+        return jnp.mean(residual**2) / 2, residual @ X / len(y)
+
+    return function
+
+
+def _diagonalised(sweep: Sweep, _: jax.Array, A: jax.Array, b: jax.Array) -> Function:
+    floor = 0
+    if sweep.table:
+        A, b, floor = A.T @ A / len(b), b @ A / len(b), jnp.mean(b**2) / 2
+    eigenvalues, vectors = jnp.linalg.eigh(A)
+    return _quadratic(lambda z: eigenvalues * z, b @ vectors, floor)
+
+
+def _peer(run: Callable[..., Answer], make: Callable[..., Function] = _as_given) -> Any:
+    def prepare(sweep: Sweep) -> Callable[[], Answer]:
+        def one(kappa: jax.Array, step_size: jax.Array, data: tuple[jax.Array, ...]) -> Answer:
+            function, x0 = make(sweep, kappa, *data), jnp.zeros(sweep.dim)
+            optimizer, start = (
+                optax.sgd(step_size, sweep.momentum),
+                jnp.linalg.norm(function(x0)[1]),
+            )
+            return run(function, x0, optimizer, start, sweep.max_steps)
+
+        options = {"xla_cpu_prefer_vector_width": 512} if jax.default_backend() == "cpu" else {}
+        compiled = jax.jit(jax.vmap(one, (0, 0, None)), compiler_options=options)
+        axes = np.meshgrid(
+            [1.0] if sweep.kappas is None else sweep.kappas, sweep.step_sizes, indexing="ij"
+        )
+        arguments = jax.device_put((*(axis.ravel() for axis in axes), sweep.matrix or sweep.table))
+        return lambda: jax.device_get(compiled(*arguments))
+
+    return prepare
+
+
+def _undecided(norm: jax.Array, start: jax.Array) -> jax.Array:
+    return (norm > TOL * start) & (norm < 1e6 * start)
+
+
+def _optax(
+    function: Function, x0: jax.Array, optimizer: Any, start: jax.Array, budget: int
+) -> Answer:
+    def step(carry: Any) -> Any:
+        count, x, state, grad = carry
+        update, state = optimizer.update(grad, state)
+        return count + 1, x + update, state, function(x + update)[1]
+
+    def running(carry: Any) -> jax.Array:
+        return (carry[0] < budget) & _undecided(jnp.linalg.norm(carry[3]), start)
+
+    count, x, _, grad = jax.lax.while_loop(
+        running, step, (0, x0, optimizer.init(x0), function(x0)[1])
+    )
+    return Answer(jnp.linalg.norm(grad) <= TOL * start, count, function(x)[0])
+
+
+class _UntilSmallGradient(optimistix.OptaxMinimiser):
+    """optimistix stops on small steps; this stops on the gradient norm, which the state holds."""
+
+    def terminate(self, fn: Any, y: Any, args: Any, options: Any, state: Any, tags: Any) -> Any:
+        return ~_undecided(state.opt_state[0], args), optimistix.RESULTS.successful
+
+
+def _optimistix(
+    function: Function, x0: jax.Array, optimizer: Any, start: jax.Array, budget: int
+) -> Answer:
+    def loss(x: jax.Array, _: Any) -> jax.Array:
+        value, grad = jax.lax.stop_gradient(function(x))
+        return value + jnp.sum(grad * (x - jax.lax.stop_gradient(x)))
+
+    watch = optax.GradientTransformation(lambda _: start, lambda g, *_: (g, jnp.linalg.norm(g)))
+    solver = _UntilSmallGradient(optax.chain(watch, optimizer), rtol=0, atol=0)
+    # It sees a gradient as it steps away from it, so it counts one step more. So does jaxopt.
+    result = optimistix.minimise(loss, solver, x0, start, max_steps=budget + 1, throw=False)
+    converged = result.state.opt_state[0] <= TOL * start
+    return Answer(converged, result.stats["num_steps"] - 1, function(result.value)[0])
+
+
+def _jaxopt(
+    function: Function, x0: jax.Array, optimizer: Any, start: jax.Array, budget: int
+) -> Answer:
+    solver = jaxopt.OptaxSolver(
+        function, optimizer, value_and_grad=True, maxiter=budget + 1, tol=TOL * start
+    )
+    x, state = solver.run(x0)
+    return Answer(state.error <= TOL * start, state.iter_num - 1, function(x)[0])
+
+
+BY_HAND = "optax, diagonalised by hand"
+"""Not a peer: it shows how much of jaxgd's lead is left when its algebra is copied."""
+
+CONTENDERS = {
+    "jaxgd": with_jaxgd,
+    "optax": _peer(_optax),
+    "optimistix": _peer(_optimistix),
+    "jaxopt": _peer(_jaxopt),
+    BY_HAND: _peer(_optax, _diagonalised),
+}
+
+
+def check_agreement(ours: Answer, theirs: Answer) -> None:
+    """The same runs converge, at the same step and to the same value.
+
+    Rounding may move one stop in a thousand by a step.
+    """
+    both = ours.converged & theirs.converged
+    gaps = np.abs(ours.steps - theirs.steps)[both]
+    if not both.any() or (ours.converged != theirs.converged).any():
+        raise AssertionError(
+            f"{ours.converged.sum()} runs converged, against {theirs.converged.sum()}"
+        )
+    if gaps.max() > 1 or gaps.mean() > 1e-3:
+        raise AssertionError(
+            f"{np.count_nonzero(gaps)} runs stop at another step, by up to {gaps.max()}"
+        )
+    np.testing.assert_allclose(ours.value[both], theirs.value[both], rtol=1e-8)

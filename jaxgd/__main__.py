@@ -1,0 +1,5 @@
+import sys
+
+from jaxgd.cli.main import main
+
+sys.exit(main())

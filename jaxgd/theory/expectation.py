@@ -1,0 +1,141 @@
+"""What a correct run must have measured, and by how much rounding may excuse it."""
+
+from operator import itemgetter
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxgd import trees
+from jaxgd.methods.base import Recurrence
+from jaxgd.problems.base import Modes
+from jaxgd.theory.measurement import WINDOW, Fit, fit_rate
+from jaxgd.theory.rates import roots
+from jaxgd.theory.trajectory import errors_after, next_state, state_after
+
+_SAFETY = 4
+_SETTLED = 0.1  # the most that a settled measurement may be off by, as a share of |1 − ρ|
+
+
+class Expectation(NamedTuple):
+    grad_norm: Array
+    grad_norm_slack: Array  # infinite if rounding or overflow leaves nothing to check
+    rate: Array
+    rate_rounding: Array  # how far rounding the hyperparameters moves the rate
+    rate_slack: Array  # how far off the measured rate may be; infinite if it has not settled
+
+
+def _geometric_sum(ratio: Array, terms: Array) -> Array:
+    log = jnp.log(jnp.maximum(ratio, 1e-300))
+    return jnp.where(log == 0, terms, jnp.expm1(terms * log) / jnp.expm1(log))
+
+
+class _Rounding(NamedTuple):
+    per_step: Array  # the norm of the error that one step makes in x
+    gathered: Array  # per mode, the sum of its responses to a unit error at every step
+    swing: Array  # per mode, how far a response may exceed its factor to the power k
+
+
+def _rounding(modes: Modes, recurrence: Recurrence, steps: Array) -> _Rounding:
+    _, p, discriminant, larger = roots(recurrence, modes.eigenvalues)
+    larger = jnp.maximum(larger, 1e-150)
+    smaller = abs(p) / larger
+    swing = _geometric_sum(smaller / larger, steps + 1)
+    swing = jnp.clip(2 * larger / jnp.sqrt(abs(discriminant)), 1, swing)
+    gathered = _geometric_sum(larger, steps) * jnp.minimum(
+        swing, _geometric_sum(smaller, steps + 1)
+    )
+    gathered = jnp.where(modes.coupled | (modes.gradient != 0), gathered, 0)
+    gain = abs(recurrence.gain) + abs(recurrence.lag)
+    reach = jnp.minimum(1 / abs(modes.eigenvalues), gain * gathered)
+    x_norm = modes.start_norm + trees.norm(modes.gradient * reach)
+    per_step = x_norm + gain * (trees.max_abs(modes.eigenvalues) * x_norm + modes.data_norm)
+    return _Rounding(modes.epsilon * per_step, gathered, swing)
+
+
+def _scaled(start: Array, factor: Array) -> Array:
+    return jnp.where(start == 0, 0, start * factor)
+
+
+def _is_representable(modes: Modes, size: Array) -> Array:
+    """With room for the squares in a value."""
+    return size < jnp.where(modes.epsilon > 1e-10, 1e18, 1e150)
+
+
+def _gradient_norm(modes: Modes, recurrence: Recurrence, steps: Array) -> tuple[Array, Array]:
+    error, change = (
+        _scaled(modes.gradient, v) for v in state_after(recurrence, modes.eigenvalues, steps)
+    )
+    norm, L = trees.norm(error), trees.max_abs(modes.eigenvalues)
+    per_step, gathered, swing = _rounding(modes, recurrence, steps)
+    # Errors the size of the solution's, which pile up; errors in proportion to the run's own
+    # distance from it; and those of the last gradient.
+    piled_up = per_step * trees.max_abs(modes.eigenvalues * gathered)
+    envelope = trees.norm(swing * (abs(error) + swing * abs(change)))
+    proportional = modes.epsilon * (steps + 1) * (1 + abs(recurrence.gain) * L) * envelope
+    slack = _SAFETY * (piled_up + proportional + per_step * L + modes.epsilon * modes.data_norm)
+    telling = (steps > 0) & (slack < jnp.maximum(norm, trees.norm(modes.gradient)) / 2)
+    return norm, jnp.where(telling & _is_representable(modes, norm), slack, jnp.inf)
+
+
+def _window(modes: Modes, recurrence: Recurrence, first: Array) -> Array:
+    """The exact steps from which the rate was measured."""
+    eigenvalues = jnp.where(modes.eigenvalues == 0, 1e-100, modes.eigenvalues)
+
+    def take(state: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], Array]:
+        step = _scaled(modes.gradient, state[1] / eigenvalues)
+        return next_state(recurrence, eigenvalues, *state), step
+
+    return lax.scan(take, state_after(recurrence, eigenvalues, first + 1), length=WINDOW)[1]
+
+
+def _rate_slack(modes: Modes, recurrence: Recurrence, rate: Array, first: Array) -> Array:
+    """Fit the exact steps, bare and disturbed by rounding, and see how far that is from `rate`."""
+    window = _window(modes, recurrence, first)
+    per_step, gathered, _ = _rounding(modes, recurrence, first + WINDOW)
+    size, dim = trees.norm(window[0]), window.shape[1]
+    noise = per_step + modes.epsilon * size
+    typical = noise / 2 * jnp.sqrt((1 + abs(recurrence.gain * modes.eigenvalues) * gathered) / dim)
+
+    def disturbed_fit(shake: Array, sign: Array) -> Fit:
+        def total(terms: Array) -> Array:
+            jitter = np.random.default_rng(1).uniform(-2, 2, terms.shape[1])
+            return terms.sum(axis=0) * (1 + sign * jitter * modes.epsilon)
+
+        return fit_rate(window + sign * shake * typical[None, :], total)
+
+    # In opposite pairs, since an error may matter in one direction only.
+    shakes = np.random.default_rng(0).uniform(-1.7, 1.7, (2, *window.shape))[[0, 0, 0, 1, 1]]
+    fits = jax.vmap(disturbed_fit)(shakes, np.array([0.0, 1, -1, 1, -1]))
+
+    # The run may have believed any estimate that is near enough to being the best. It judged
+    # by the rounding of x, whose norm is known here only within bounds.
+    exact = jax.tree.map(itemgetter(0), fits)
+    left = errors_after(recurrence, modes.eigenvalues, modes.gradient, first)
+    travelled = trees.norm(_scaled(modes.gradient - left, 1 / modes.eigenvalues))
+    least = modes.epsilon * jnp.nan_to_num(abs(travelled - modes.start_norm), posinf=0) / 2
+    choices = [exact.best(level, leeway) for level in (least, noise) for leeway in (0.5, 2)]
+    choices += list(jax.vmap(Fit.best, (0, None))(fits, noise))
+    errors = abs(fits.estimates - rate).max(axis=0)
+    slack = _SAFETY * (errors[jnp.stack(choices)].max() + noise / size)
+    usable = (size > 100 * noise) & _is_representable(modes, trees.max_abs(window))
+    return jnp.where(
+        usable & (slack < jnp.maximum(_SETTLED * abs(1 - rate), 1e-12)), slack, jnp.inf
+    )
+
+
+def _expect(modes: Modes, recurrence: Recurrence, steps: Array, rate_step: Array) -> Expectation:
+    _, _, discriminant, factors = roots(recurrence, modes.eigenvalues)
+    present = modes.gradient != 0
+    rate = jnp.max(jnp.where(present, factors, 0))
+    nudge = 16 * modes.epsilon * (1 + abs(recurrence.gain * modes.eigenvalues))
+    nudged = factors + nudge / (jnp.sqrt(abs(discriminant)) + jnp.sqrt(nudge))
+    rounding = jnp.max(jnp.where(present, nudged, 0)) - rate
+    slack = _rate_slack(modes, recurrence, rate, rate_step)
+    return Expectation(*_gradient_norm(modes, recurrence, steps), rate, rounding, slack)
+
+
+expect = jax.jit(jax.vmap(_expect))
+"""An `Expectation` for each run, from its modes, recurrence, last step and `rate_step`."""

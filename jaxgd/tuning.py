@@ -1,0 +1,95 @@
+"""The best step size and the edge of stability in a sweep, as found and as predicted."""
+
+from collections.abc import Callable
+
+import numpy as np
+import xarray as xr
+
+from jaxgd.methods.base import Recurrence
+from jaxgd.status import Status
+from jaxgd.sweeps.dataset import RECURRENCE_VARIABLES
+from jaxgd.theory.rates import roots, stable_curvature
+
+
+def landmarks(runs: xr.Dataset, along: str = "step_size") -> xr.Dataset:
+    """Read the landmarks of a sweep's step-size axis, for each setting of its other axes.
+
+    Returns:
+        `best_step`, `best_rate` and `edge`, from the measured rates alone, and NaN where the
+        grid does not show them. Where theory applies, also `predicted_best_step`,
+        `predicted_best_rate` and `predicted_edge`. If a range of steps shares the best rate,
+        as with heavy ball, the best step is the middle of it.
+    """
+    if along not in runs["rate"].dims:
+        raise ValueError(f"along: the sweep has no axis {along!r}, only {runs['rate'].dims}")
+    runs = runs.sortby(along)
+    rate = runs["rate"].where(runs["status"] != Status.NON_FINITE)
+    names = ["best_step", "best_rate", "edge"]
+    found = xr.apply_ufunc(
+        _found,
+        runs[along],
+        rate,
+        input_core_dims=[[along]] * 2,
+        output_core_dims=[[]] * 3,
+        vectorize=True,
+    )
+    marks = dict(zip(names, found, strict=True))
+    if "predicted_rate" in runs:
+        last = runs.isel({along: int(np.nanargmax(runs[along].values))})
+        present = last["eigenvalues"].where(last["modal_gradient"] != 0)
+        gain, momentum, lag = (last[name] for name in RECURRENCE_VARIABLES)
+        inputs = (
+            gain / last[along],
+            momentum,
+            lag / last[along],
+            present.min("mode"),
+            present.max("mode"),
+        )
+        predicted = xr.apply_ufunc(_predicted, *xr.broadcast(*inputs), output_core_dims=[[]] * 3)
+        marks |= {
+            f"predicted_{n}": v.drop_vars(along) for n, v in zip(names, predicted, strict=True)
+        }
+    return xr.Dataset(marks)
+
+
+def _found(steps: np.ndarray, rates: np.ndarray) -> tuple[float, float, float]:
+    stable = np.flatnonzero(rates < 1)
+    if not stable.size:
+        return np.nan, np.nan, np.nan
+    best = rates[stable].min()
+    ties = steps[rates <= best + 30 * np.finfo(rates.dtype).eps ** 0.5 * (1 - best)]
+    # Past the edge the rate rises smoothly from 1, so follow it back there.
+    beyond, edge = slice(stable[-1] + 1, stable[-1] + 3), np.nan
+    if np.count_nonzero(rates[beyond] >= 1) == 2:
+        (a, b), (rate_a, rate_b) = steps[beyond], rates[beyond]
+        slope = (rate_b - rate_a) / (b - a)
+        edge = max(a - (rate_a - 1) / slope, steps[stable[-1]]) if slope > 0 else a
+    return (ties[0] + ties[-1]) / 2, best, edge
+
+
+def _predicted(
+    gain: np.ndarray, momentum: np.ndarray, lag: np.ndarray, mu: np.ndarray, L: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """`gain` and `lag` are those of a unit step."""
+
+    def rate(step: np.ndarray) -> np.ndarray:
+        recurrence = Recurrence(gain * step, momentum, lag * step)
+        return np.maximum(roots(recurrence, mu).larger, roots(recurrence, L).larger)
+
+    edge = stable_curvature(Recurrence(gain, momentum, lag)) / L
+    edge = np.where(edge > 0, edge, np.nan)
+    # The rate falls, may stay level, and rises: find where it stops falling and starts rising.
+    nudge = np.clip(1e-14 * L / mu, 1e-6, 0.1)
+    left = _bisect(lambda step: rate(step * (1 + nudge)) >= rate(step), edge)
+    right = _bisect(lambda step: rate(step) > rate(step * (1 - nudge)), edge)
+    best = (left + right) / 2
+    return best, rate(best), edge
+
+
+def _bisect(holds: Callable[[np.ndarray], np.ndarray], high: np.ndarray) -> np.ndarray:
+    low = np.zeros_like(high)
+    for _ in range(50):
+        middle = (low + high) / 2
+        above = holds(middle)
+        low, high = np.where(above, low, middle), np.where(above, middle, high)
+    return high
