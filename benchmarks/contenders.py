@@ -1,6 +1,7 @@
 """Each library's way to run a sweep, written as its best user would.
 
-The peers get hand-written gradients, one flat `jit(vmap(...))` and the widest vectors.
+The peers get hand-written gradients, one flat `jit(vmap(...))` and the widest vectors. Each
+tests a gradient as it steps away from it, which is fastest, and so counts one step more.
 """
 
 from collections.abc import Callable
@@ -111,17 +112,16 @@ def _optax(
     function: Function, x0: jax.Array, optimizer: Any, start: jax.Array, budget: int
 ) -> Answer:
     def step(carry: Any) -> Any:
-        count, x, state, grad = carry
+        count, x, state, _ = carry
+        grad = function(x)[1]
         update, state = optimizer.update(grad, state)
-        return count + 1, x + update, state, function(x + update)[1]
+        return count + 1, x + update, state, jnp.linalg.norm(grad)
 
     def running(carry: Any) -> jax.Array:
-        return (carry[0] < budget) & _undecided(jnp.linalg.norm(carry[3]), start)
+        return (carry[0] <= budget) & _undecided(carry[3], start)
 
-    count, x, _, grad = jax.lax.while_loop(
-        running, step, (0, x0, optimizer.init(x0), function(x0)[1])
-    )
-    return Answer(jnp.linalg.norm(grad) <= TOL * start, count, function(x)[0])
+    count, x, _, norm = jax.lax.while_loop(running, step, (0, x0, optimizer.init(x0), start))
+    return Answer(norm <= TOL * start, count - 1, function(x)[0])
 
 
 class _UntilSmallGradient(optimistix.OptaxMinimiser):
@@ -140,7 +140,6 @@ def _optimistix(
 
     watch = optax.GradientTransformation(lambda _: start, lambda g, *_: (g, jnp.linalg.norm(g)))
     solver = _UntilSmallGradient(optax.chain(watch, optimizer), rtol=0, atol=0)
-    # It sees a gradient as it steps away from it, so it counts one step more. So does jaxopt.
     result = optimistix.minimise(loss, solver, x0, start, max_steps=budget + 1, throw=False)
     converged = result.state.opt_state[0] <= TOL * start
     return Answer(converged, result.stats["num_steps"] - 1, function(result.value)[0])
@@ -150,7 +149,7 @@ def _jaxopt(
     function: Function, x0: jax.Array, optimizer: Any, start: jax.Array, budget: int
 ) -> Answer:
     solver = jaxopt.OptaxSolver(
-        function, optimizer, value_and_grad=True, maxiter=budget + 1, tol=TOL * start
+        function, optimizer, value_and_grad=True, maxiter=budget + 1, tol=TOL * start, implicit_diff=False, unroll=False
     )
     x, state = solver.run(x0)
     return Answer(state.error <= TOL * start, state.iter_num - 1, function(x)[0])

@@ -47,11 +47,11 @@ class Cursor(NamedTuple):
 
 def _pairwise_sum(terms: Array) -> Array:
     odd_ones = []
-    while len(terms) > 1:
-        half = len(terms) // 2
-        odd_ones += [terms[-1]] if len(terms) % 2 else []
-        terms = terms[:half] + terms[half : 2 * half]
-    return sum(odd_ones, terms.sum(axis=0))
+    while (count := terms.shape[-1]) > 1:
+        half = count // 2
+        odd_ones += [terms[..., -1]] if count % 2 else []
+        terms = terms[..., :half] + terms[..., half : 2 * half]
+    return sum(odd_ones, terms.sum(axis=-1))
 
 
 class Job(NamedTuple):
@@ -62,8 +62,8 @@ class Job(NamedTuple):
 
     @property
     def total(self) -> Callable[[Array], Array]:
-        """The sum along the first axis."""
-        return _pairwise_sum if self.pace.pairwise else partial(jnp.sum, axis=0)
+        """The sum along the last axis."""
+        return _pairwise_sum if self.pace.pairwise else partial(jnp.sum, axis=-1)
 
     def squared_norm(self, tree: Params) -> Array:
         """Fast, and wrong on overflow or underflow: good enough to screen with."""

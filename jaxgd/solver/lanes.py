@@ -30,6 +30,9 @@ class Lanes(Protocol):
     def step_where(self, going: Array, new: Any, old: Any) -> Any:
         """`where`, in a loop that only goes on while some run is `going`."""
 
+    def per_run(self, stacked: Array) -> Array:
+        """What `lax.scan` stacked, arranged so that `each` gives every run its own stack."""
+
 
 class SingleLane(NamedTuple):
     job: Job
@@ -50,3 +53,6 @@ class SingleLane(NamedTuple):
 
     def step_where(self, going: Array, new: Any, old: Any) -> Any:
         return new
+
+    def per_run(self, stacked: Array) -> Array:
+        return stacked

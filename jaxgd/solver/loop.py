@@ -19,7 +19,7 @@ from jax import Array, lax
 from jaxgd import trees
 from jaxgd.solver.job import Cursor, Job
 from jaxgd.solver.lanes import Lanes
-from jaxgd.solver.rate import clear_step
+from jaxgd.solver.rate import least_clear
 from jaxgd.solver.run import BLOCK, RUNNING, UNJUDGED, Mark, Run
 from jaxgd.solver.verdict import headroom, needs_review, review
 from jaxgd.trees import Params, T
@@ -49,11 +49,11 @@ def _may_step(run: Run, limit: Array) -> Array:
 
 def _travel(job: Job, start: Mark, end: Mark) -> tuple[Array, Array]:
     """Whether x moved beyond rounding from `start` to `end`, and whether by steps of clear size."""
-    distance = jnp.sqrt(job.squared_norm(optax.tree.sub(end.cursor.x, start.cursor.x)))
-    x_norm, eps = jnp.sqrt(job.squared_norm(end.cursor.x)), trees.epsilon(end.cursor.x)
+    distance = job.squared_norm(optax.tree.sub(end.cursor.x, start.cursor.x))
+    size, eps = job.squared_norm(end.cursor.x), trees.epsilon(end.cursor.x)
     steps = (end.steps - start.steps).astype(distance.dtype)
-    moved = distance > 2 * _STALL_EPSILONS * eps * x_norm
-    return moved, distance > steps * clear_step(eps, x_norm)
+    moved = distance > (2 * _STALL_EPSILONS * eps) ** 2 * size
+    return moved, distance > steps**2 * least_clear(end.cursor.x, size)
 
 
 def _coast(lanes: Lanes, run: Run, limit: Array) -> Run:
@@ -115,7 +115,7 @@ def _watch_ends(lanes: Lanes, run: Run, cursor: Cursor, length: Any) -> tuple[Cu
     cursor = _repeat(partial(lanes.each, _move), cursor, length - 1, lanes.pace.unroll)
     end = lanes.each(_move, cursor)
     before, last = (lanes.each(_squared_gradient, point) for point in (cursor, end))
-    lowest = last * jnp.minimum(1, before / last) ** jnp.asarray(length, last.dtype)
+    lowest = last * jnp.exp(jnp.asarray(length, last.dtype) * jnp.minimum(0, 1 - last / before))
     return end, jnp.minimum(headroom(run, lowest), headroom(run, last))
 
 

@@ -1,9 +1,8 @@
 """A finished run's rate, measured on a few more steps that leave its result untouched."""
 
-from operator import itemgetter
+import itertools
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import optax
 from jax import Array, lax
@@ -11,18 +10,18 @@ from jax import Array, lax
 from jaxgd import trees
 from jaxgd.solver.job import Cursor, Job
 from jaxgd.solver.lanes import Lanes
-from jaxgd.solver.run import BLOCK, Mark, Run
+from jaxgd.solver.run import Mark, Run
 from jaxgd.status import Status
 from jaxgd.theory.measurement import WINDOW, fit_rate
 from jaxgd.trees import Params
 
 _VISIBLE_EPSILONS = 32
-_LONGEST_SEARCH = 5 * BLOCK
 
 
-def clear_step(eps: float, x_norm: Array) -> Array:
-    """The length of a step that keeps enough digits beside x to give a good rate."""
-    return min(eps**-0.5, 1e7) * eps * x_norm
+def least_clear(x: Params, squared_norm: Array) -> Array:
+    """The least squared length of a step from x that keeps enough digits for a good rate."""
+    eps, limits = trees.epsilon(x), jnp.finfo(squared_norm.dtype)
+    return min(eps, (1e7 * eps) ** 2) * squared_norm + limits.tiny / limits.eps**2
 
 
 class Measurement(NamedTuple):
@@ -34,14 +33,15 @@ class Measurement(NamedTuple):
 def measure(lanes: Lanes, run: Run) -> Measurement:
     """Measure at the stop or, if the steps there are lost in rounding, where they last were not."""
 
-    def take(cursor: Cursor, _: None) -> tuple[Cursor, Params]:
-        return lanes.each(Job.move, cursor)
+    def move(job: Job, cursor: Cursor) -> tuple[Cursor, Array]:
+        cursor, change = job.move(cursor)
+        return cursor, _flat(change)
 
     def attempt(carry: tuple[Array, Measurement]) -> tuple[Array, Measurement]:
         again, best = carry
         at = _last_clear(lanes, run, best.wanted & again)
-        window = lax.scan(take, at.cursor, length=WINDOW)[1]
-        window = [jax.tree.map(itemgetter(k), window) for k in range(WINDOW)]
+        window = lax.scan(lambda cursor, _: lanes.each(move, cursor), at.cursor, length=WINDOW)[1]
+        window = lanes.per_run(window)
         found = lanes.each(lambda job, *args: _judge(job, *args, again), window, at, run)
         return jnp.asarray(True), lanes.where(best.wanted, found, best)
 
@@ -52,35 +52,33 @@ def measure(lanes: Lanes, run: Run) -> Measurement:
 
 def _last_clear(lanes: Lanes, run: Run, wanted: Array) -> Mark:
     """Where `wanted`, the last point after `run.clear` to take a clear step; elsewhere the stop."""
-    end = jnp.minimum(run.at.steps, run.clear.steps + _LONGEST_SEARCH)
 
     def probe(job: Job, cursor: Cursor) -> tuple[Cursor, Array]:
         ahead, change = job.move(cursor)
-        x_norm = jnp.sqrt(job.squared_norm(cursor.x))
-        return ahead, jnp.sqrt(job.squared_norm(change)) > clear_step(trees.epsilon(change), x_norm)
+        return ahead, job.squared_norm(change) > least_clear(change, job.squared_norm(cursor.x))
 
     def step(carry: tuple[Array, Mark, Mark]) -> tuple[Array, Mark, Mark]:
         going, found, at = carry
         cursor, is_clear = lanes.each(probe, at.cursor)
         going &= is_clear
-        return going & (at.steps < end), lanes.where(going, at, found), Mark(cursor, at.steps + 1)
+        return going & (at.steps < run.at.steps), lanes.where(going, at, found), Mark(cursor, at.steps + 1)
 
     start = lanes.where(wanted, run.clear, run.at)
     return lax.while_loop(lambda carry: jnp.any(carry[0]), step, (wanted, start, start))[1]
 
 
-def _judge(job: Job, window: list[Params], at: Mark, run: Run, again: Array) -> Measurement:
-    eps, x_norm = trees.epsilon(at.cursor.x), trees.norm(at.cursor.x)
-    steps = jnp.stack([_flat(change) for change in window])
+def _judge(job: Job, steps: Array, at: Mark, run: Run, again: Array) -> Measurement:
+    eps, x_norm = trees.epsilon(at.cursor.x), jnp.sqrt(job.squared_norm(at.cursor.x))
     fit = fit_rate(steps, job.total)
     rate, lengths = lax.select_n(fit.best(eps * x_norm), *fit.estimates), fit.lengths
-    gap, clear = abs(1 - rate), clear_step(eps, x_norm)
+    gap, clear = abs(1 - rate), jnp.sqrt(least_clear(at.cursor.x, x_norm**2))
     visible = lengths[0] > _VISIBLE_EPSILONS * eps * x_norm
 
     # A slow run takes small steps all along; if their ratios agree, they are good enough.
-    steady = (gap < 0.01) & (trees.max_abs(lengths[1:] / lengths[:-1] - rate) < 0.05 * gap)
+    drift = sum(abs(after / before - rate) for before, after in itertools.pairwise(lengths))
+    steady = (gap < 0.01) & (drift < 0.1 * gap)
     # An earlier rate says nothing of a run that went much further than that rate can take it.
-    onward = _flat(optax.tree.sub(run.at.cursor.x, at.cursor.x)) - steps.sum(axis=0)
+    onward = _flat(optax.tree.sub(run.at.cursor.x, at.cursor.x)) - sum(steps)
     reach = 100 * (lengths[-2] + lengths[-1]) / gap**2 + clear
     outlived = (
         (run.at.steps > at.steps + WINDOW) & (rate < 1) & (jnp.sqrt(job.total(onward**2)) > reach)

@@ -45,14 +45,14 @@ def review(job: Job, run: Run) -> Run:
     here = job.look(cursor)
     now = Reading(here.value, trees.norm(here.grad))
     first = trees.where(run.status == UNJUDGED, now, run.first)
-    x_norm = trees.norm(cursor.x)
+    x_size = trees.max_abs(cursor.x)
 
     grew = (steps > 0) & (now.grad_norm >= DIVERGENCE * first.grad_norm)
-    overflowed = jnp.isinf(now.grad_norm * x_norm)
+    overflowed = jnp.isinf(now.grad_norm * x_size)
     bottomless = now.value < -UNBOUNDED * jnp.maximum(1, jnp.abs(first.value))
     diverged = grew & ((now.value > first.value) | overflowed | bottomless)
     diverged |= (steps > 0) & (now.value == -jnp.inf)
-    finite = jnp.isfinite(now.value) & jnp.isfinite(now.grad_norm) & jnp.isfinite(x_norm)
+    finite = jnp.isfinite(now.value) & jnp.isfinite(now.grad_norm) & jnp.isfinite(x_size)
     stalled = (run.still >= BLOCK) & (not job.options.fixed_length)
     stalled |= False if cursor.failed is None else cursor.failed
     spent = steps >= job.options.max_steps

@@ -22,6 +22,9 @@ from jaxgd.sweeps.plan import Plan
 from jaxgd.sweeps.tables import unzip
 
 
+_LEFT_OUT: dict[str, Any] = dict.fromkeys(["initial_grad_norm", "function_evaluations", "gradient_evaluations"])
+
+
 class Work(NamedTuple):
     """What the tiles of one batch share. `problems` and `methods` are tables."""
 
@@ -61,6 +64,9 @@ class _Tile:
 
     step_where = where
 
+    def per_run(self, stacked: Array) -> Array:
+        return stacked.swapaxes(0, 1) if self._plan.run_axis == 0 else stacked
+
 
 def run_tiles(work: Work, plan: Plan, rows: Array, count: Array) -> Solution:
     """Run the first `count` tiles of `rows`, which is (tile, table, run).
@@ -73,7 +79,7 @@ def run_tiles(work: Work, plan: Plan, rows: Array, count: Array) -> Solution:
         solution = run_to_end(_Tile(work, plan, rows))
         history = {name: values for name, values in solution.history.items() if name != "step"}
         x = solution.x if work.keep_params else None
-        solution = dataclasses.replace(solution, x=x, history=history)
+        solution = dataclasses.replace(solution, x=x, history=history, **_LEFT_OUT)
         return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, plan.run_axis, 0), solution)
 
     def fill(index: Array, results: Solution) -> Solution:

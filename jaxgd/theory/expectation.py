@@ -60,8 +60,8 @@ def _scaled(start: Array, factor: Array) -> Array:
 
 
 def _is_representable(modes: Modes, size: Array) -> Array:
-    """With room for the squares in a value."""
-    return size < jnp.where(modes.epsilon > 1e-10, 1e18, 1e150)
+    """With room for its square."""
+    return size < jnp.where(modes.epsilon > 1e-10, 1e16, 1e140)
 
 
 def _gradient_norm(modes: Modes, recurrence: Recurrence, steps: Array) -> tuple[Array, Array]:
@@ -101,8 +101,8 @@ def _rate_slack(modes: Modes, recurrence: Recurrence, rate: Array, first: Array)
 
     def disturbed_fit(shake: Array, sign: Array) -> Fit:
         def total(terms: Array) -> Array:
-            jitter = np.random.default_rng(1).uniform(-2, 2, terms.shape[1])
-            return terms.sum(axis=0) * (1 + sign * jitter * modes.epsilon)
+            jitter = np.random.default_rng(len(terms)).uniform(-2, 2, len(terms))
+            return terms.sum(axis=-1) * (1 + sign * jitter * modes.epsilon)
 
         return fit_rate(window + sign * shake * typical[None, :], total)
 
@@ -118,9 +118,9 @@ def _rate_slack(modes: Modes, recurrence: Recurrence, rate: Array, first: Array)
     least = modes.epsilon * jnp.nan_to_num(abs(travelled - modes.start_norm), posinf=0) / 2
     choices = [exact.best(level, leeway) for level in (least, noise) for leeway in (0.5, 2)]
     choices += list(jax.vmap(Fit.best, (0, None))(fits, noise))
-    errors = abs(fits.estimates - rate).max(axis=0)
+    errors = abs(jnp.stack(fits.estimates) - rate).max(axis=1)
     slack = _SAFETY * (errors[jnp.stack(choices)].max() + noise / size)
-    usable = (size > 100 * noise) & _is_representable(modes, trees.max_abs(window))
+    usable = (size > 100 * noise) & _is_representable(modes, jnp.maximum(trees.max_abs(window), 1e5 / size))
     return jnp.where(
         usable & (slack < jnp.maximum(_SETTLED * abs(1 - rate), 1e-12)), slack, jnp.inf
     )

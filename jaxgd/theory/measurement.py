@@ -17,42 +17,42 @@ from jaxgd.theory.rates import larger_root
 WINDOW = 5
 """How many steps a measurement takes."""
 
-_column_sums = partial(jnp.sum, axis=0)
+_row_sums = partial(jnp.sum, axis=-1)
 
 
 class Fit(NamedTuple):
     """Three estimates of a rate, from the plainest to the most refined, and their evidence."""
 
-    estimates: Array
-    lengths: Array  # of the steps
-    unit: Array  # in which the rest is given
+    estimates: list[Array]
+    lengths: list[Array]  # of the steps
+    unit: Array  # a squared length, in which the rest is given
     energy: Array
-    q: Array
+    q: list[Array]
     spread: Array
 
     def best(self, noise: Array, leeway: Array | float = 1) -> Array:
         """Which estimate to believe, if each step is uncertain by `noise` in norm."""
-        q, eps = self.q, jnp.finfo(self.q.dtype).eps
-        blur = noise / self.unit * jnp.sqrt(self.energy) + eps * self.energy
+        q, eps = self.q, jnp.finfo(self.energy.dtype).eps
+        blur = noise * jnp.sqrt(self.energy / self.unit) + eps * self.energy
         geometric = abs(q[2] * q[0] - q[1] ** 2) <= 0.2 * leeway * q[1] ** 2
         two_term = (abs(q[0]) > 8 * blur) & geometric
-        one_term = abs(q).sum() < 1e-3 * leeway * self.spread + 8 * blur
+        one_term = sum(map(abs, q)) < 1e-3 * leeway * self.spread + 8 * blur
         return jnp.where(one_term & (self.spread > 1000 * blur), 2, two_term.astype(int))
 
 
-def fit_rate(steps: Array, total: Callable[[Array], Array] = _column_sums) -> Fit:
-    """Fit `WINDOW` rows x₊ − x. `total` sums along the first axis."""
-    unit = jnp.max(jnp.maximum(jnp.abs(steps[0]), jnp.abs(steps[-1])))
-    d = steps / unit
-    products = total(jnp.concatenate([d * d, d[:-1] * d[1:], d[:-2] * d[2:]]).T)
-    same, next_door, two_apart = jnp.split(products, [WINDOW, 2 * WINDOW - 1])
+def fit_rate(d: Array, total: Callable[[Array], Array] = _row_sums) -> Fit:
+    """Fit `WINDOW` rows x₊ − x. `total` sums each row."""
+    products = total(d * d), total(d[:-1] * d[1:]), total(d[:-2] * d[2:])
+    unit = products[0][0] + products[0][-1]
+    scale = 1 / unit
+    same, next_door, two_apart = ([scale * product for product in row] for row in products)
     # Inner products of the early, the middle and the late three steps, each taken as one vector.
-    ee, mm, ll = same[:-2].sum(), same[1:-1].sum(), same[2:].sum()
-    em, ml, el = next_door[:-1].sum(), next_door[1:].sum(), two_apart.sum()
+    ee, mm, ll = sum(same[:-2]), sum(same[1:-1]), sum(same[2:])
+    em, ml, el = sum(next_door[:-1]), sum(next_door[1:]), sum(two_apart)
 
     # Of each mode, Q = ‖d₊‖² − d·d₊₊ is multiplied by p at every step, whatever its phase;
     # then d₊₊ + p·d = s·d₊ gives s.
-    q = same[1:-1] - two_apart
+    q = [square - product for square, product in zip(same[1:], two_apart, strict=False)]
     p = q[1] / q[0]
     s = jnp.sqrt(jnp.maximum(ll + 2 * p * el + p**2 * ee, 0) / mm)
 
@@ -64,5 +64,6 @@ def fit_rate(steps: Array, total: Callable[[Array], Array] = _column_sums) -> Fi
     other *= 1 - 8 * jnp.finfo(d.dtype).eps * mm / spread  # it must not win by rounding alone
     lanczos = (abs(mean + other) + jnp.sqrt((mean - other) ** 2 + 4 * spread / ee)) / 2
 
-    estimates = jnp.stack([jnp.sqrt(mm / ee), larger_root(s, p, s**2 - 4 * p), lanczos])
-    return Fit(estimates, unit * jnp.sqrt(same), unit, jnp.maximum(ee, mm), q, spread)
+    estimates = [jnp.sqrt(mm / ee), larger_root(s, p, s**2 - 4 * p), lanczos]
+    lengths = list(jnp.sqrt(products[0]))
+    return Fit(estimates, lengths, unit, jnp.maximum(ee, mm), q, spread)

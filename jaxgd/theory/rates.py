@@ -51,6 +51,8 @@ def roots(recurrence: Recurrence, eigenvalues: Any) -> Roots:
     gain, momentum, lag = (xp.asarray(number, float) for number in recurrence)
     pull, drag = gain * eigenvalues, lag * eigenvalues
     s, p = 1 + momentum - pull, momentum - drag
+    if xp is np and not p.any():  # gradient descent, at a tenth of the cost
+        return Roots(s, p, s**2, abs(s))
     # Two forms of s² − 4p: the second keeps its digits when both roots are near 1.
     rest = 1 - momentum + pull
     discriminant = xp.where(s < 1, s**2 - 4 * p, rest**2 - 4 * (pull - drag))
