@@ -65,9 +65,9 @@ class Job(NamedTuple):
         """The sum along the last axis."""
         return _pairwise_sum if self.pace.pairwise else partial(jnp.sum, axis=-1)
 
-    def squared_norm(self, tree: Params) -> Array:
-        """Fast, and wrong on overflow or underflow: good enough to screen with."""
-        return trees.dot(tree, tree, self.total)
+    def length(self, tree: Params) -> Array:
+        """A fast norm, too low on underflow and infinite on overflow: safe to screen with."""
+        return jnp.sqrt(trees.dot(tree, tree, self.total))
 
     def _step(self, x: Params, state: Any, here: Evaluation) -> Step:
         step = self.method.step(x, state, Oracle(here.grad, here.value, self.problem))

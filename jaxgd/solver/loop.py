@@ -49,16 +49,16 @@ def _may_step(run: Run, limit: Array) -> Array:
 
 def _travel(job: Job, start: Mark, end: Mark) -> tuple[Array, Array]:
     """Whether x moved beyond rounding from `start` to `end`, and whether by steps of clear size."""
-    distance = job.squared_norm(optax.tree.sub(end.cursor.x, start.cursor.x))
-    size, eps = job.squared_norm(end.cursor.x), trees.epsilon(end.cursor.x)
+    distance = job.length(optax.tree.sub(end.cursor.x, start.cursor.x))
+    size, eps = job.length(end.cursor.x), trees.epsilon(end.cursor.x)
     steps = (end.steps - start.steps).astype(distance.dtype)
-    moved = distance > (2 * _STALL_EPSILONS * eps) ** 2 * size
-    return moved, distance > steps**2 * least_clear(end.cursor.x, size)
+    moved = distance > 2 * _STALL_EPSILONS * eps * size
+    return moved, distance > steps * least_clear(end.cursor.x, size)
 
 
 def _coast(lanes: Lanes, run: Run, limit: Array) -> Run:
     watch = _watch_ends if lanes.pace.ends_only else _watch_every_step
-    calm = (run.status == RUNNING) & (headroom(run, run.latest.grad_norm**2) > 0)
+    calm = (run.status == RUNNING) & (headroom(run, run.latest.grad_norm) > 0)
 
     def in_blocks_of(marks: tuple[Mark, Mark], length: Any) -> tuple[tuple[Mark, Mark], None]:
         def block(carry: tuple[Array, Mark, Mark]) -> tuple[Array, Mark, Mark]:
@@ -81,8 +81,8 @@ def _coast(lanes: Lanes, run: Run, limit: Array) -> Run:
     return run._replace(at=at, clear=clear, still=jnp.where(at.steps > run.at.steps, 0, run.still))
 
 
-def _squared_gradient(job: Job, cursor: Cursor) -> Array:
-    return job.squared_norm(job.look(cursor).grad)
+def _gradient_length(job: Job, cursor: Cursor) -> Array:
+    return job.length(job.look(cursor).grad)
 
 
 def _move(job: Job, cursor: Cursor) -> Cursor:
@@ -100,7 +100,7 @@ def _watch_every_step(lanes: Lanes, run: Run, cursor: Cursor, length: Any) -> tu
     """Run a block; return its end and the least `headroom` after its start."""
 
     def look(cursor: Cursor, least: Array) -> Array:
-        return jnp.minimum(least, headroom(run, lanes.each(_squared_gradient, cursor)))
+        return jnp.minimum(least, headroom(run, lanes.each(_gradient_length, cursor)))
 
     def step(carry: tuple[Cursor, Array]) -> tuple[Cursor, Array]:
         return lanes.each(_move, carry[0]), look(*carry)
@@ -111,10 +111,10 @@ def _watch_every_step(lanes: Lanes, run: Run, cursor: Cursor, length: Any) -> tu
 
 
 def _watch_ends(lanes: Lanes, run: Run, cursor: Cursor, length: Any) -> tuple[Cursor, Array]:
-    """The same for a log-convex ‖g‖², which peaks at an end and stays above its last tangent."""
+    """The same for a log-convex ‖g‖, which peaks at an end and stays above its last tangent."""
     cursor = _repeat(partial(lanes.each, _move), cursor, length - 1, lanes.pace.unroll)
     end = lanes.each(_move, cursor)
-    before, last = (lanes.each(_squared_gradient, point) for point in (cursor, end))
+    before, last = (lanes.each(_gradient_length, point) for point in (cursor, end))
     lowest = last * jnp.exp(jnp.asarray(length, last.dtype) * jnp.minimum(0, 1 - last / before))
     return end, jnp.minimum(headroom(run, lowest), headroom(run, last))
 

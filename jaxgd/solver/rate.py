@@ -18,10 +18,10 @@ from jaxgd.trees import Params
 _VISIBLE_EPSILONS = 32
 
 
-def least_clear(x: Params, squared_norm: Array) -> Array:
-    """The least squared length of a step from x that keeps enough digits for a good rate."""
-    eps, limits = trees.epsilon(x), jnp.finfo(squared_norm.dtype)
-    return min(eps, (1e7 * eps) ** 2) * squared_norm + limits.tiny / limits.eps**2
+def least_clear(x: Params, x_norm: Array) -> Array:
+    """The least length of a step from x that keeps enough digits, squared too, for a good rate."""
+    eps, limits = trees.epsilon(x), jnp.finfo(x_norm.dtype)
+    return min(eps**0.5, 1e7 * eps) * x_norm + float(limits.tiny**0.5 / limits.eps)
 
 
 class Measurement(NamedTuple):
@@ -55,7 +55,7 @@ def _last_clear(lanes: Lanes, run: Run, wanted: Array) -> Mark:
 
     def probe(job: Job, cursor: Cursor) -> tuple[Cursor, Array]:
         ahead, change = job.move(cursor)
-        return ahead, job.squared_norm(change) > least_clear(change, job.squared_norm(cursor.x))
+        return ahead, job.length(change) > least_clear(change, job.length(cursor.x))
 
     def step(carry: tuple[Array, Mark, Mark]) -> tuple[Array, Mark, Mark]:
         going, found, at = carry
@@ -68,10 +68,10 @@ def _last_clear(lanes: Lanes, run: Run, wanted: Array) -> Mark:
 
 
 def _judge(job: Job, steps: Array, at: Mark, run: Run, again: Array) -> Measurement:
-    eps, x_norm = trees.epsilon(at.cursor.x), jnp.sqrt(job.squared_norm(at.cursor.x))
+    eps, x_norm = trees.epsilon(at.cursor.x), job.length(at.cursor.x)
     fit = fit_rate(steps, job.total)
     rate, lengths = lax.select_n(fit.best(eps * x_norm), *fit.estimates), fit.lengths
-    gap, clear = abs(1 - rate), jnp.sqrt(least_clear(at.cursor.x, x_norm**2))
+    gap, clear = abs(1 - rate), least_clear(at.cursor.x, x_norm)
     visible = lengths[0] > _VISIBLE_EPSILONS * eps * x_norm
 
     # A slow run takes small steps all along; if their ratios agree, they are good enough.
@@ -81,7 +81,7 @@ def _judge(job: Job, steps: Array, at: Mark, run: Run, again: Array) -> Measurem
     onward = _flat(optax.tree.sub(run.at.cursor.x, at.cursor.x)) - sum(steps)
     reach = 100 * (lengths[-2] + lengths[-1]) / gap**2 + clear
     outlived = (
-        (run.at.steps > at.steps + WINDOW) & (rate < 1) & (jnp.sqrt(job.total(onward**2)) > reach)
+        (run.at.steps > at.steps + WINDOW) & (rate < 1) & (job.length(onward) > reach)
     )
     good = visible & jnp.where(again, ~outlived, (lengths[0] > clear) | steady)
     return Measurement(jnp.where(good, rate, jnp.nan), at.steps, ~good & ~again)

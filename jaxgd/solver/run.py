@@ -33,7 +33,7 @@ class Run(NamedTuple):
     status: Array
     first: Reading
     latest: Reading
-    # While ‖g‖² stays strictly between these two, nothing can have happened.
+    # While ‖g‖ stays strictly between these two, nothing can have happened.
     low: Array
     high: Array
     # x has been within rounding of `anchor` for the last `still` steps.

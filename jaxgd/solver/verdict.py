@@ -14,23 +14,21 @@ DIVERGENCE = 1e6
 """The growth of the gradient norm that counts as divergence."""
 UNBOUNDED = 1e20
 """A value this many times below its start, on a growing slope, is falling without bound."""
-_MARGIN = 1.001  # keeps the screen on the safe side of the review's rounding
+_MARGIN = 1.0001  # keeps the screen on the safe side of the review's rounding
 
 
-def headroom(run: Run, squared_norm: Array) -> Array:
-    """Positive if a gradient of this squared norm rules out any stop."""
-    return jnp.minimum(squared_norm - run.low, run.high - squared_norm)
+def headroom(run: Run, grad_norm: Array) -> Array:
+    """Positive if a gradient of this norm rules out any stop."""
+    return jnp.minimum(grad_norm - run.low, run.high - grad_norm)
 
 
 def needs_review(job: Job, run: Run, at: Mark) -> Array:
     """False only if the run certainly goes on from this point."""
     here = job.look(at.cursor)
-    squared = job.squared_norm(here.grad)
-    alarm = ~(squared < run.high) | ((squared <= run.low) & _thresholds_met(job, at))
+    length = job.length(here.grad)
+    alarm = ~(length < run.high) | ((length <= run.low) & _thresholds_met(job, at))
     if not job.problem.is_diagonal:  # there the gradient alone shows both
-        alarm |= ~jnp.isfinite(here.value) | ~jnp.isfinite(
-            trees.dot(at.cursor.x, at.cursor.x, job.total)
-        )
+        alarm |= ~jnp.isfinite(here.value) | ~jnp.isfinite(job.length(at.cursor.x))
     return alarm if at.cursor.failed is None else alarm | at.cursor.failed
 
 
@@ -72,7 +70,7 @@ def review(job: Job, run: Run) -> Run:
     status = jnp.int32(RUNNING)
     for outcome, happened in reversed(outcomes.items()):
         status = jnp.where(happened, jnp.int32(outcome), status)
-    high = jnp.where(first.grad_norm > 0, (DIVERGENCE * first.grad_norm) ** 2 / _MARGIN, jnp.inf)
+    high = jnp.where(first.grad_norm > 0, DIVERGENCE * first.grad_norm / _MARGIN, jnp.inf)
     reviewed = run._replace(status=status, first=first, latest=now, low=low, high=high)
     return trees.where(run.status < 0, reviewed, run)
 
@@ -80,21 +78,21 @@ def review(job: Job, run: Run) -> Run:
 def _convergence(
     job: Job, run: Run, grad: trees.Params, live: Array, ending: Array
 ) -> tuple[Array, Array]:
-    """Whether the run has converged, and the squared gradient norm at which to ask again."""
+    """Whether the run has converged, and the gradient norm at which to ask again."""
     options, first, now = job.options, run.first, run.latest
     if options.fixed_length:
         return jnp.asarray(False), jnp.full_like(run.low, -1)
     met = _thresholds_met(job, run.at)
     no_higher = now.value <= first.value + 256 * trees.epsilon((grad, now.value)) * abs(first.value)
     if options.tests_error:
-        due = live & no_higher & (ending | (now.grad_norm**2 <= run.low * _MARGIN))
+        due = live & no_higher & (ending | (now.grad_norm <= run.low * _MARGIN))
         converged, ask_again = _error_test(job, run, grad, due, ending)
-        return converged, jnp.where(due, ask_again**2, run.low)
+        return converged, jnp.where(due, ask_again, run.low)
     if options.tol is None:
         return met, run.low
     tol, atol = (jnp.asarray(limit, run.low.dtype) for limit in (options.tol, options.atol))
     threshold = atol + tol * first.grad_norm
-    return met & no_higher & (now.grad_norm <= threshold), threshold**2 * _MARGIN
+    return met & no_higher & (now.grad_norm <= threshold), threshold * _MARGIN
 
 
 def _error_test(

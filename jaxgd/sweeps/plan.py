@@ -62,7 +62,7 @@ def make_plan(
     # the arrays from lying a multiple of 4 KiB apart, which stalls their loads.
     width = 8 + 32 * min(4, max(1, 32 // dim))
     width = max(1, min(width, runs, _CPU_TILE_BYTES // run_bytes))
-    blocks, unroll = eval(os.environ.get("B","((129, 17), 4) if ends_only else ((33,), 1)"))
+    blocks, unroll = ((257, 33), 4) if ends_only else ((33,), 1)
     pace = Pace(blocks * cheap, ends_only, unroll, pairwise=run_axis == -1)
     tiles_per_call = max(1, min(32, _CPU_TILE_BYTES // 16 // (width * run_bytes))) if cheap else 1
     return Plan(width, tiles_per_call, _cores(), run_axis, pace, _CPU_OPTIONS)
