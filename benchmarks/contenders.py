@@ -149,7 +149,13 @@ def _jaxopt(
     function: Function, x0: jax.Array, optimizer: Any, start: jax.Array, budget: int
 ) -> Answer:
     solver = jaxopt.OptaxSolver(
-        function, optimizer, value_and_grad=True, maxiter=budget + 1, tol=TOL * start, implicit_diff=False, unroll=False
+        function,
+        optimizer,
+        value_and_grad=True,
+        maxiter=budget + 1,
+        tol=TOL * start,
+        implicit_diff=False,
+        unroll=False,
     )
     x, state = solver.run(x0)
     return Answer(state.error <= TOL * start, state.iter_num - 1, function(x)[0])

@@ -1,7 +1,6 @@
 """JAX optimizers, fast sweeps over their settings, and rates checked against eigenvalues."""
 
 from jaxgd import theory
-from jaxgd.tuning import landmarks
 from jaxgd.methods.base import Method, Recurrence, Step, Trials
 from jaxgd.methods.gradient import gd
 from jaxgd.methods.momentum import heavy_ball, nesterov
@@ -17,6 +16,7 @@ from jaxgd.status import Status
 from jaxgd.sweeps.sweep import sweep
 from jaxgd.testing import assert_contraction
 from jaxgd.theory import predict_rate, tuned
+from jaxgd.tuning import landmarks
 
 __all__ = [
     "Evaluation",

@@ -22,7 +22,9 @@ def scalar(name: str, value: Any) -> Any:
         )
     if is_traced(value):
         return value if jax.dtypes.issubdtype(value.dtype, np.floating) else value.astype(float)
-    if not isinstance(value, numbers.Real | jax.Array | np.ndarray) or np.iscomplexobj(value):
+    if not isinstance(value, numbers.Real | jax.Array | np.ndarray) or np.iscomplexobj(
+        np.asarray(value)
+    ):
         raise TypeError(f"{name} must be a real number, not {value!r}")
     return float(value)
 

@@ -9,8 +9,8 @@ from matplotlib.colors import ListedColormap, LogNorm
 from matplotlib.patches import Patch
 from matplotlib.patheffects import withStroke
 
-from jaxgd.tuning import landmarks
 from jaxgd.status import Status
+from jaxgd.tuning import landmarks
 
 _LABELS = {"step_size": "step size α", "kappa": "condition number κ", "momentum": "momentum β"}
 # Apart in lightness too, for colour-blind readers and for print.

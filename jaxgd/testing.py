@@ -111,6 +111,7 @@ def assert_contraction(
     verified, settled = np.isfinite(theory.grad_norm_slack), np.isfinite(theory.rate_slack)
     margin = theory.rate_slack + theory.rate_rounding
     grad_norm = _flat(runs["grad_norm"], cells)
+    grad_norm = np.where(theory.overflows == 1, np.fmin(grad_norm, theory.grad_norm), grad_norm)
     comparisons = [
         _Comparison(
             "gradient norm", grad_norm, "predicted", theory.grad_norm, theory.grad_norm_slack
@@ -208,10 +209,10 @@ def _expectation(runs: xr.Dataset, cells: xr.DataArray) -> Expectation:
     with jax.enable_x64(True), jax.default_device(device):
         for first in range(0, len(known), size):
             chosen = np.resize(known[first : first + size], size)
-            *sizes, coupled = (column[chosen] for column in scalars[:-3])
             # Problems of fewer unknowns are padded with NaN.
-            spectrum = (np.nan_to_num(table[rows[chosen]]) for table in (eigenvalues, gradient))
-            modes = Modes(*spectrum, *sizes, coupled > 0)
+            spectrum = [np.nan_to_num(table[rows[chosen]]) for table in (eigenvalues, gradient)]
+            modes = Modes._make(spectrum + [column[chosen] for column in scalars[:-3]])
+            modes = modes._replace(coupled=modes.coupled > 0)
             recurrence = Recurrence(*(column[chosen] for column in scalars[-3:]))
             counts = (column[chosen].astype(np.int64) for column in (steps, rate_step))
             for column, values in zip(result, expect(modes, recurrence, *counts), strict=True):

@@ -41,7 +41,7 @@ def add_command(commands: Any) -> None:
     parser = commands.add_parser(
         "sweep",
         help="sweep step sizes and condition numbers",
-        description="Sweep step sizes, check every run against its eigenvalues, and draw the result.",
+        description="Sweep step sizes, check every run against theory, and draw the result.",
         epilog=_EXAMPLES,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
@@ -183,9 +183,8 @@ def run(options: argparse.Namespace) -> int:
         f"{n:,} {jaxgd.Status(s).name.lower()}" for s, n in zip(statuses, counts, strict=True)
     )
     console.print(f"{title},\n{limits}")
-    console.print(
-        f"{runs['status'].size:,} runs in {seconds:.1f} s ({device.platform}, {dtype}): {', '.join(outcomes)}\n"
-    )
+    where = f"{seconds:.1f} s ({device.platform}, {dtype})"
+    console.print(f"{runs['status'].size:,} runs in {where}: {', '.join(outcomes)}\n")
     console.print(summary_table(runs), soft_wrap=False)
 
     picture, data = _free_paths(options.out)

@@ -101,8 +101,8 @@ def _numbers(column: pd.Series, name: str, first_line: int, decimal: str) -> np.
     values = column.to_numpy(float, na_value=np.nan)
     if (bad := column.index[~np.isfinite(values)]).size:
         raise ValueError(
-            f"column {name!r} is empty or not finite in {bad.size:,} of {len(values):,} rows, first "
-            f"on line {bad[0] + first_line}. Fill in or remove those rows"
+            f"column {name!r} is empty or not finite in {bad.size:,} of {len(values):,} rows, "
+            f"first on line {bad[0] + first_line}. Fill in or remove those rows"
         )
     return values
 

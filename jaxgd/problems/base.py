@@ -48,8 +48,8 @@ class Problem(Function):
         minimiser: the solution, where it is known; the "distance" metric needs it.
     """
 
-    x0: eqx.AbstractVar[Params]
-    minimiser: eqx.AbstractVar[Params]
+    x0: Params
+    minimiser: Params = eqx.field(default=None, kw_only=True)
 
     def __call__(self, x: Params) -> Array:
         return self.value(self.params(x))

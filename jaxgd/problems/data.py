@@ -71,8 +71,8 @@ def on_device(matrix: Any) -> Matrix:
     """The result of `real_matrix`, ready to multiply. A vector is a diagonal."""
     if scipy.sparse.issparse(matrix):
         entries = matrix.tocsr().tocoo()
-        indices = (jnp.asarray(index, np.int32) for index in entries.coords)
-        return Sparse(own_copy(entries.data), *indices, shape=matrix.shape)
+        rows, columns = (jnp.asarray(index.astype(np.int32)) for index in entries.coords)
+        return Sparse(own_copy(entries.data), rows, columns, matrix.shape)
     return (Diagonal if matrix.ndim == 1 else Dense)(own_copy(matrix))
 
 

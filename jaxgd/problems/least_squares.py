@@ -68,7 +68,7 @@ class LeastSquares(ConstantHessian):
         reachable = matmul(target, left)
         floor = self.floor + jnp.sum((target - matmul(left, reachable)) ** 2) / 2
         x0, minimiser = into_basis(vectors, self.x0), into_basis(vectors, self.minimiser)
-        diagonal = LeastSquares(Diagonal(scales), x0, minimiser, reachable, floor, None)
+        diagonal = LeastSquares(x0, Diagonal(scales), reachable, floor, None, minimiser=minimiser)
         return diagonal, vectors, scales[-1] * trees.norm(target)
 
 
@@ -143,7 +143,6 @@ def least_squares(
     return LeastSquares(
         matrix=data.on_device((X / rows**0.5).astype(dtype)),
         x0=start_vector("x0", x0, dim, dtype),
-        minimiser=None,
         target=jnp.asarray((y / rows**0.5).astype(dtype)),
         floor=jnp.asarray(np.asarray(floor, dtype)),
         ridge=ridge_weights(l2, dim, dtype, intercept),

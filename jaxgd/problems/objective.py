@@ -18,9 +18,7 @@ class Objective(Problem):
     """See `objective`."""
 
     fn: Callable[..., Array]
-    x0: Params
     args: tuple[Any, ...]
-    minimiser: Params
 
     def value(self, x: Params) -> Array:
         value = self.fn(self.restore(x), *self.args)
@@ -93,4 +91,4 @@ def objective(
     if jax.tree_util.all_leaves([fn]):
         fn = jax.tree_util.Partial(fn)
     minimiser = None if minimiser is None else _as_point(minimiser)
-    return Objective(fn, _as_start(x0), tuple(args), minimiser)
+    return Objective(_as_start(x0), fn, tuple(args), minimiser=minimiser)

@@ -26,8 +26,6 @@ class ConstantHessian(Problem):
     """What quadratics and least squares share: a vector of unknowns and an eigenbasis."""
 
     matrix: Matrix
-    x0: Array
-    minimiser: Array | None
 
     def value(self, x: Array) -> Array:
         return self.evaluate(x).value
@@ -119,7 +117,7 @@ class Quadratic(ConstantHessian):
         flat = jnp.abs(eigenvalues) <= small * trees.max_abs(eigenvalues)
         flat &= jnp.abs(b) <= small * data_norm
         eigenvalues, b = jnp.where(flat, 0, eigenvalues), jnp.where(flat, 0, b)
-        return Quadratic(Diagonal(eigenvalues), x0, minimiser, b), vectors, data_norm
+        return Quadratic(x0, Diagonal(eigenvalues), b, minimiser=minimiser), vectors, data_norm
 
 
 def _symmetric(A: Any) -> Any:
@@ -152,7 +150,7 @@ def quadratic(A: Any, b: Any = None, *, x0: Any = None) -> Quadratic:
     dim = A.shape[0]
     b = data.real_vector("b", np.zeros(dim) if b is None else b, dim, dtype)
     matrix = data.on_device(_symmetric(A) if A.ndim == 2 else A)
-    return Quadratic(matrix, start_vector("x0", x0, dim, dtype), None, data.own_copy(b))
+    return Quadratic(start_vector("x0", x0, dim, dtype), matrix, data.own_copy(b))
 
 
 _SPECTRA = {

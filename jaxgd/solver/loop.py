@@ -153,4 +153,5 @@ def _has_left(job: Job, anchor: Params, x: Params) -> Array:
 
     if job.options.fixed_length:
         return jnp.asarray(True)
-    return sum(map(job.total, trees.real_vectors(jax.tree.map(excess, anchor, x)))) > 0
+    excesses = trees.real_vectors(jax.tree.map(excess, anchor, x))
+    return jnp.asarray(sum(map(job.total, excesses))) > 0

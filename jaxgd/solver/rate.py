@@ -1,6 +1,7 @@
 """A finished run's rate, measured on a few more steps that leave its result untouched."""
 
 import itertools
+from functools import partial
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -42,7 +43,7 @@ def measure(lanes: Lanes, run: Run) -> Measurement:
         at = _last_clear(lanes, run, best.wanted & again)
         window = lax.scan(lambda cursor, _: lanes.each(move, cursor), at.cursor, length=WINDOW)[1]
         window = lanes.per_run(window)
-        found = lanes.each(lambda job, *args: _judge(job, *args, again), window, at, run)
+        found = lanes.each(partial(_judge, again=again), window, at, run)
         return jnp.asarray(True), lanes.where(best.wanted, found, best)
 
     unknown = jnp.full_like(run.latest.grad_norm, jnp.nan)
@@ -61,7 +62,11 @@ def _last_clear(lanes: Lanes, run: Run, wanted: Array) -> Mark:
         going, found, at = carry
         cursor, is_clear = lanes.each(probe, at.cursor)
         going &= is_clear
-        return going & (at.steps < run.at.steps), lanes.where(going, at, found), Mark(cursor, at.steps + 1)
+        return (
+            going & (at.steps < run.at.steps),
+            lanes.where(going, at, found),
+            Mark(cursor, at.steps + 1),
+        )
 
     start = lanes.where(wanted, run.clear, run.at)
     return lax.while_loop(lambda carry: jnp.any(carry[0]), step, (wanted, start, start))[1]
@@ -80,9 +85,7 @@ def _judge(job: Job, steps: Array, at: Mark, run: Run, again: Array) -> Measurem
     # An earlier rate says nothing of a run that went much further than that rate can take it.
     onward = _flat(optax.tree.sub(run.at.cursor.x, at.cursor.x)) - sum(steps)
     reach = 100 * (lengths[-2] + lengths[-1]) / gap**2 + clear
-    outlived = (
-        (run.at.steps > at.steps + WINDOW) & (rate < 1) & (job.length(onward) > reach)
-    )
+    outlived = (run.at.steps > at.steps + WINDOW) & (rate < 1) & (job.length(onward) > reach)
     good = visible & jnp.where(again, ~outlived, (lengths[0] > clear) | steady)
     return Measurement(jnp.where(good, rate, jnp.nan), at.steps, ~good & ~again)
 

@@ -9,6 +9,7 @@ from jax import Array
 
 from jaxgd.methods.base import Method
 from jaxgd.problems.base import Problem
+from jaxgd.solver.verdict import UNBOUNDED
 from jaxgd.status import Status
 from jaxgd.trees import Params
 
@@ -76,12 +77,12 @@ class Solution:
                     f"with the gradient norm at {float(self.grad_norm):.3g}. The step is too "
                     "small, or the tolerance too tight for the precision."
                 )
-            case Status.DIVERGED if self.value < 0:
+            case Status.DIVERGED if self.value < -UNBOUNDED:
                 return f"Diverged {after}: the value falls without bound, so there is no minimum."
             case Status.DIVERGED:
                 return f"Diverged {after}{self._trend()}. Use a smaller step."
             case Status.NON_FINITE if self.steps == 0:
-                return "The start, its value or its gradient is NaN or infinite. Check x0 and the data."
+                return "The start, its value or its gradient is not finite. Check x0 and the data."
             case Status.NON_FINITE:
                 return (
                     f"A NaN or an infinity appeared {after}. Check the hyperparameters, and "

@@ -93,7 +93,8 @@ def _solve(job: Job) -> Solution:
 
 def run_to_end(lanes: Lanes) -> Solution:
     """Start, advance and finish every run."""
-    options, records = lanes.options, {}
+    options = lanes.options
+    records: dict[str, Any] = {}
     run = lanes.each(start)
     if options.history is None:
         run = advance(lanes, run, options.max_steps)

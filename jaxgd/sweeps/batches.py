@@ -88,7 +88,7 @@ class Sweeper:
     def _predict(self, runs: _Runs, modes: Any, recurrence: Recurrence) -> _Runs:
         """Record what theory says, and put runs of like length side by side."""
         recurrence = Recurrence(*(column[runs.method_rows] for column in recurrence))
-        expected = outlook(modes, runs.problem_rows, recurrence, self.options.tol or 1e-8)
+        expected = outlook(modes, runs.problem_rows, recurrence, float(self.options.tol or 1e-8))
         put = self.results.put
         put("predicted_rate", list(self.grid.axes), runs.cells, expected.rate)
         for name, values in zip(RECURRENCE_VARIABLES, recurrence, strict=True):

@@ -139,7 +139,7 @@ class Role(NamedTuple):
 
 def make_builders(sources: dict[Role, Any], grid: Grid) -> list[Builder]:
     """Share out the grid's entries. One that nobody names goes to `**kwargs`, or is an error."""
-    found = {}
+    found: dict[Role, tuple[Any, list[str], bool]] = {}
     for role, source in sources.items():
         if role.is_ready(source) or not callable(source):
             ready = role.check(source)

@@ -63,7 +63,7 @@ class Results:
         name: str,
         axes: Sequence[str],
         cells: np.ndarray,
-        values: np.ndarray,
+        values: Any,
         inner: Sequence[str] = (),
     ) -> None:
         """Store one value for each of `cells`, in a variable that varies along `axes` only."""
@@ -86,7 +86,8 @@ class Results:
             variable.values[tuple(map(slice, old.shape))] = old
         whole = len(variable.axes) == len(self._grid.axes)
         rows = cells if whole else self._grid.position(cells, variable.axes)
-        variable.values[(rows, *map(slice, values.shape[1:]))] = values
+        place: Any = (rows, *map(slice, values.shape[1:]))
+        variable.values[place] = values
 
     def put_solutions(self, cells: np.ndarray, solution: Solution) -> None:
         axes = list(self._grid.axes)

@@ -32,7 +32,7 @@ _METHOD = Role("method", is_method, as_method)
 
 def find_device(device: Any) -> Any:
     """A device, given one, the name of a platform, or None for the default."""
-    device = device or jax.config.jax_default_device or jax.default_backend()
+    device = device or jax.default_device.value or jax.default_backend()
     if not isinstance(device, str):
         return device
     try:
@@ -96,5 +96,5 @@ def sweep(
     cells, device = Grid(grid), find_device(device)
     problem_role = _SOLVED_PROBLEM if options.uses("distance") else _PROBLEM
     with jax.default_device(device), progress_bar(cells.size, progress) as report:
-        builders = make_builders({problem_role: problem, _METHOD: method}, cells)
-        return Sweeper(*builders, options, keep_params, rotate, device, report).run()
+        problems, methods = make_builders({problem_role: problem, _METHOD: method}, cells)
+        return Sweeper(problems, methods, options, keep_params, rotate, device, report).run()

@@ -29,7 +29,9 @@ def unzip(table: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
 
     def assemble(values: list[Any]) -> Any:
         supply = iter(values)
-        return treedef.unflatten([next(supply) if _is_column(node) else node for node in nodes])
+        return jax.tree.unflatten(
+            treedef, [next(supply) if _is_column(node) else node for node in nodes]
+        )
 
     return [node.rows for node in nodes if _is_column(node)], assemble
 

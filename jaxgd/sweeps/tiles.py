@@ -21,8 +21,9 @@ from jaxgd.sweeps.builders import built
 from jaxgd.sweeps.plan import Plan
 from jaxgd.sweeps.tables import unzip
 
-
-_LEFT_OUT: dict[str, Any] = dict.fromkeys(["initial_grad_norm", "function_evaluations", "gradient_evaluations"])
+_LEFT_OUT: dict[str, Any] = dict.fromkeys(
+    ["initial_grad_norm", "function_evaluations", "gradient_evaluations"]
+)
 
 
 class Work(NamedTuple):
@@ -41,10 +42,11 @@ class _Tile:
         self.options: Options = work.options
         self.pace: Pace = plan.pace
         self._plan = plan
-        tables, self._assemblers = zip(unzip(work.problems), unzip(work.methods), strict=True)
+        tables = [unzip(work.problems), unzip(work.methods)]
+        self._assemblers = [assemble for _, assemble in tables]
         self._columns = [
             [jnp.moveaxis(column[index], 0, plan.run_axis) for column in columns]
-            for columns, index in zip(tables, rows, strict=True)
+            for (columns, _), index in zip(tables, rows, strict=True)
         ]
 
     def each(self, fn: Callable[..., Any], *args: Any) -> Any:
@@ -139,7 +141,7 @@ def execute(
     numbers = [_placed(number, device) for number in numbers]
     blank = np.zeros((plan.tiles_per_call, 2, plan.width), np.int32)
     compiled = _compile(plan, numbers, blank, np.int32(0), skeleton)
-    x64 = jax.config.jax_enable_x64
+    x64 = jax.enable_x64.value
 
     def call(first: int) -> tuple[np.ndarray, Solution]:
         chosen = members[first::calls]  # dealt out in turn, so that all calls take equally long

@@ -1,7 +1,7 @@
 """What a correct run must have measured, and by how much rounding may excuse it."""
 
 from operator import itemgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,11 +20,12 @@ _SETTLED = 0.1  # the most that a settled measurement may be off by, as a share 
 
 
 class Expectation(NamedTuple):
-    grad_norm: Array
-    grad_norm_slack: Array  # infinite if rounding or overflow leaves nothing to check
-    rate: Array
-    rate_rounding: Array  # how far rounding the hyperparameters moves the rate
-    rate_slack: Array  # how far off the measured rate may be; infinite if it has not settled
+    grad_norm: Any
+    grad_norm_slack: Any  # infinite if rounding leaves nothing to check
+    overflows: Any  # if so, `grad_norm` is only a lower bound
+    rate: Any
+    rate_rounding: Any  # how far rounding the hyperparameters moves the rate
+    rate_slack: Any  # how far off the measured rate may be; infinite if it has not settled
 
 
 def _geometric_sum(ratio: Array, terms: Array) -> Array:
@@ -59,12 +60,7 @@ def _scaled(start: Array, factor: Array) -> Array:
     return jnp.where(start == 0, 0, start * factor)
 
 
-def _is_representable(modes: Modes, size: Array) -> Array:
-    """With room for its square."""
-    return size < jnp.where(modes.epsilon > 1e-10, 1e16, 1e140)
-
-
-def _gradient_norm(modes: Modes, recurrence: Recurrence, steps: Array) -> tuple[Array, Array]:
+def _gradient_norm(modes: Modes, recurrence: Recurrence, steps: Array) -> tuple[Array, ...]:
     error, change = (
         _scaled(modes.gradient, v) for v in state_after(recurrence, modes.eigenvalues, steps)
     )
@@ -76,8 +72,12 @@ def _gradient_norm(modes: Modes, recurrence: Recurrence, steps: Array) -> tuple[
     envelope = trees.norm(swing * (abs(error) + swing * abs(change)))
     proportional = modes.epsilon * (steps + 1) * (1 + abs(recurrence.gain) * L) * envelope
     slack = _SAFETY * (piled_up + proportional + per_step * L + modes.epsilon * modes.data_norm)
-    telling = (steps > 0) & (slack < jnp.maximum(norm, trees.norm(modes.gradient)) / 2)
-    return norm, jnp.where(telling & _is_representable(modes, norm), slack, jnp.inf)
+    start = trees.norm(modes.gradient)
+    ceiling = jnp.minimum(1e12 * start, jnp.where(modes.epsilon > 1e-10, 1e35, 1e300))
+    overflows = ~(norm < ceiling)
+    telling = (steps > 0) & (start > 0) & (overflows | (slack < jnp.maximum(norm, start) / 2))
+    slack = jnp.where(overflows, ceiling / 2, slack)
+    return jnp.where(overflows, ceiling, norm), jnp.where(telling, slack, jnp.inf), overflows
 
 
 def _window(modes: Modes, recurrence: Recurrence, first: Array) -> Array:
@@ -99,7 +99,7 @@ def _rate_slack(modes: Modes, recurrence: Recurrence, rate: Array, first: Array)
     noise = per_step + modes.epsilon * size
     typical = noise / 2 * jnp.sqrt((1 + abs(recurrence.gain * modes.eigenvalues) * gathered) / dim)
 
-    def disturbed_fit(shake: Array, sign: Array) -> Fit:
+    def disturbed_fit(shake: Any, sign: Any) -> Fit:
         def total(terms: Array) -> Array:
             jitter = np.random.default_rng(len(terms)).uniform(-2, 2, len(terms))
             return terms.sum(axis=-1) * (1 + sign * jitter * modes.epsilon)
@@ -120,7 +120,8 @@ def _rate_slack(modes: Modes, recurrence: Recurrence, rate: Array, first: Array)
     choices += list(jax.vmap(Fit.best, (0, None))(fits, noise))
     errors = abs(jnp.stack(fits.estimates) - rate).max(axis=1)
     slack = _SAFETY * (errors[jnp.stack(choices)].max() + noise / size)
-    usable = (size > 100 * noise) & _is_representable(modes, jnp.maximum(trees.max_abs(window), 1e5 / size))
+    limit = jnp.where(modes.epsilon > 1e-10, 1e16, 1e140)  # leaves room for squares
+    usable = (size > 100 * noise) & (trees.max_abs(window) < limit) & (size > 1e5 / limit)
     return jnp.where(
         usable & (slack < jnp.maximum(_SETTLED * abs(1 - rate), 1e-12)), slack, jnp.inf
     )
@@ -133,8 +134,11 @@ def _expect(modes: Modes, recurrence: Recurrence, steps: Array, rate_step: Array
     nudge = 16 * modes.epsilon * (1 + abs(recurrence.gain * modes.eigenvalues))
     nudged = factors + nudge / (jnp.sqrt(abs(discriminant)) + jnp.sqrt(nudge))
     rounding = jnp.max(jnp.where(present, nudged, 0)) - rate
-    slack = _rate_slack(modes, recurrence, rate, rate_step)
-    return Expectation(*_gradient_norm(modes, recurrence, steps), rate, rounding, slack)
+    # Rounding may seed an absent mode that then outgrows the rest.
+    overtaken = modes.coupled & (jnp.max(factors) > jnp.maximum(rate, 1))
+    slack = jnp.where(overtaken, jnp.inf, _rate_slack(modes, recurrence, rate, rate_step))
+    norm, norm_slack, overflows = _gradient_norm(modes, recurrence, steps)
+    return Expectation(norm, norm_slack, overflows, rate, rounding, slack)
 
 
 expect = jax.jit(jax.vmap(_expect))

@@ -7,7 +7,7 @@ not depend on the basis.
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -28,7 +28,7 @@ class Fit(NamedTuple):
     unit: Array  # a squared length, in which the rest is given
     energy: Array
     q: list[Array]
-    spread: Array
+    spread: Any
 
     def best(self, noise: Array, leeway: Array | float = 1) -> Array:
         """Which estimate to believe, if each step is uncertain by `noise` in norm."""

@@ -1,0 +1,36 @@
+import os
+from pathlib import Path
+
+import jax
+import matplotlib
+import pytest
+
+jax.config.update("jax_enable_x64", True)
+matplotlib.use("agg")
+
+
+@pytest.fixture
+def float32():
+    with jax.enable_x64(False):
+        yield
+
+
+@pytest.fixture(scope="session")
+def data_folder():
+    if "JAXGD_DATA" not in os.environ:
+        pytest.skip("JAXGD_DATA does not name the folder of reference data")
+    return Path(os.environ["JAXGD_DATA"])
+
+
+@pytest.fixture
+def compilations():
+    """The names of the functions compiled since the list was last cleared."""
+    names = []
+
+    def listen(event, _, **details):
+        if event.endswith("backend_compile_duration"):
+            names.append(details.get("fun_name"))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield names
+    jax.monitoring.unregister_event_duration_listener(listen)

@@ -1,0 +1,155 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import xarray as xr
+
+import jaxgd
+from jaxgd import assert_contraction, conditioned_quadratic, gd, heavy_ball, nesterov
+
+
+@pytest.mark.parametrize("x64", [True, False])
+@pytest.mark.parametrize("method", [gd, heavy_ball, nesterov])
+def test_correct_methods_pass_on_the_default_grid(method, x64):
+    fixed = {} if method is gd else {"momentum": 0.9}
+    edge = jaxgd.theory.max_stable_step(method(1, **fixed), 1)
+    grid = {"kappa": np.geomspace(2, 1e4, 64), "step_size": np.linspace(0.005, 1.1, 1024) * edge}
+    with jax.enable_x64(x64):
+        report = assert_contraction(
+            jaxgd.sweep(conditioned_quadratic, method, grid | fixed, tol=1e-6)
+        )
+    assert report.checked == report.runs == 65_536
+    assert report.rates > (30_000 if x64 else 5_000)
+
+
+@pytest.mark.parametrize("x64", [True, False])
+@pytest.mark.parametrize("method", [heavy_ball, nesterov])
+def test_correct_methods_pass_at_hostile_settings(method, x64):
+    grid = {
+        "kappa": np.geomspace(1, 1e6, 7),
+        "step_size": np.r_[np.geomspace(1e-4, 1, 20), np.linspace(-0.1, 4.5, 47), 1e3, 1e8, np.nan],
+        "momentum": [-0.5, 0, 0.5, 0.99, 1, 1.05],
+        "dim": 3,
+        "seed": 1,
+    }
+    with jax.enable_x64(x64):
+        runs = jaxgd.sweep(
+            conditioned_quadratic, method, grid, tol=1e-13, max_steps=1500, rotate=False
+        )
+    assert assert_contraction(runs).checked > 0.9 * runs.steps.size
+
+
+class TwoPercentOff(heavy_ball):
+    def step(self, x, state, oracle):
+        return heavy_ball(1.02 * self.step_size, self.momentum).step(x, state, oracle)
+
+
+class FlippedMomentum(heavy_ball):
+    def step(self, x, state, oracle):
+        return heavy_ball(self.step_size, -self.momentum).step(x, state, oracle)
+
+
+class Impostor(nesterov):
+    def step(self, x, state, oracle):
+        return heavy_ball(self.step_size, self.momentum).step(x, state, oracle)
+
+
+@pytest.mark.parametrize("x64", [True, False])
+@pytest.mark.parametrize("fault", [TwoPercentOff, FlippedMomentum, Impostor])
+def test_faulty_methods_are_caught(fault, x64):
+    grid = {
+        "kappa": np.geomspace(2, 1e3, 8),
+        "step_size": np.linspace(0.05, 4, 25),
+        "momentum": 0.8,
+    }
+    with jax.enable_x64(x64):
+        runs = jaxgd.sweep(conditioned_quadratic, fault, grid, tol=1e-6)
+    count = "200 of 200" if x64 else r"\d+ of \d+"
+    with pytest.raises(
+        AssertionError, match=rf"{count} checked runs.*\n  kappa=.*step_size=.*predicted"
+    ):
+        assert_contraction(runs)
+
+
+@functools.cache
+def slow_runs():
+    grid = {"kappa": [1e3, 1e4], "step_size": [0.5, 1.0], "dim": 2}
+    return jaxgd.sweep(conditioned_quadratic, gd, grid, tol=1e-6)
+
+
+@pytest.mark.parametrize("wrong", [0.999, 0.99991, np.nan])
+def test_a_rate_is_judged_by_its_distance_from_one(wrong):
+    runs = slow_runs().copy(deep=True)
+    runs.rate.loc[1e4, 1.0] = wrong
+    with pytest.raises(AssertionError, match=r"1 of 4 .*\n  kappa=10000, step_size=1, dim=2: rate"):
+        assert_contraction(runs)
+
+
+def test_expected_and_at_most():
+    runs = slow_runs()
+    truth = 1 - runs.step_size / runs.kappa
+    for claim in (lambda kappa, step_size: 1 - step_size / kappa, truth, truth.T.values):
+        assert assert_contraction(runs, expected=claim, at_most=claim).rates == 4
+    assert_contraction(runs, at_most=1)
+    with pytest.raises(AssertionError, match="expected"):
+        assert_contraction(runs, expected=lambda kappa, step_size: 1 - 1.02 * step_size / kappa)
+    with pytest.raises(AssertionError, match="2 of 4"):
+        assert_contraction(runs, at_most=lambda kappa: 1 - 1 / kappa)
+    with pytest.raises(AssertionError, match="4 of 4"):
+        assert_contraction(runs, at_most=np.nan)
+    with pytest.raises(ValueError, match="expected takes 'mu'"):
+        assert_contraction(runs, expected=lambda mu: mu)
+
+
+@pytest.mark.parametrize("x64", [True, False])
+def test_a_tight_bound_at_a_double_root(x64):
+    def textbook(kappa):
+        return jaxgd.tuned(nesterov, 1 / kappa, 1, textbook=True)
+
+    with jax.enable_x64(x64):
+        runs = jaxgd.sweep(
+            conditioned_quadratic, textbook, {"kappa": np.geomspace(2, 1e4, 40)}, tol=1e-4
+        )
+    assert_contraction(runs, at_most=lambda kappa: 1 - kappa**-0.5)
+    with pytest.raises(AssertionError):
+        assert_contraction(runs, at_most=lambda kappa: 1 - 1.2 * kappa**-0.5)
+
+
+def test_the_check_survives_selection_and_netcdf(tmp_path):
+    slow_runs().to_netcdf(tmp_path / "runs.nc")
+    runs = xr.load_dataset(tmp_path / "runs.nc")
+    parts = [
+        runs,
+        runs.transpose(),
+        runs.sel(kappa=1e3),
+        runs.isel(kappa=0, step_size=1),
+        runs.where(runs.kappa > 2e3),
+    ]
+    assert [assert_contraction(part).rates for part in parts] == [4, 4, 2, 1, 2]
+
+
+def test_it_cannot_pass_on_nothing():
+    runs = slow_runs()
+    no_theory = runs[["steps", "status", "grad_norm", "rate"]]
+    for empty in (runs.isel(kappa=[]), runs.assign(rate=runs.rate * np.nan), no_theory):
+        with pytest.raises(AssertionError, match="nothing could be checked"):
+            assert_contraction(empty)
+
+
+def test_single_runs():
+    problem = conditioned_quadratic(50, 6, seed=0)
+    assert assert_contraction(jaxgd.solve(problem, heavy_ball(1, 0.8), tol=1e-6)).rates == 1
+    with pytest.raises(AssertionError, match="gradient norm"):
+        assert_contraction(jaxgd.solve(problem, TwoPercentOff(1, 0.8), tol=1e-6))
+    methods = jax.vmap(gd)(jnp.array([0.5, 1.9, 2.5]))
+    solutions = jax.vmap(lambda method: jaxgd.solve(problem, method, tol=1e-6))(methods)
+    assert assert_contraction(solutions, problem=problem, method=methods).checked == 3
+
+
+def test_a_claim_about_a_function_without_theory():
+    solution = jaxgd.solve(jnp.cosh, gd(0.3), x0=1.0, tol=1e-6)
+    assert_contraction(solution, expected=0.7)
+    with pytest.raises(AssertionError, match=r"rate 0\.7"):
+        assert_contraction(solution, at_most=0.68)

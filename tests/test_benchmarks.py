@@ -1,0 +1,21 @@
+import pytest
+
+from benchmarks import workloads
+from benchmarks.contenders import BY_HAND, CONTENDERS, check_agreement
+
+pytestmark = pytest.mark.filterwarnings("ignore:JAXopt is no longer maintained")
+
+
+@pytest.mark.parametrize(
+    ("sweep", "peers"),
+    [
+        (workloads.kappa_map(3, 12, 4, momentum=0.9), ["optax", "optimistix", "jaxopt"]),
+        (workloads.least_squares(50, 3, 12), ["optax", BY_HAND]),
+    ],
+)
+def test_the_peers_give_the_same_answers(sweep, peers):
+    ours = CONTENDERS["jaxgd"](sweep)()
+    for name in peers:
+        check_agreement(ours, CONTENDERS[name](sweep)())
+    with pytest.raises(AssertionError, match="another step"):
+        check_agreement(ours, ours._replace(steps=ours.steps + 1))
