@@ -63,6 +63,22 @@ def finite(name: str, array: Any) -> None:
         )
 
 
+def symmetric(name: str, matrix: Any) -> Any:
+    """A square matrix that is symmetric up to rounding, made exactly so."""
+    if matrix.shape[0] != matrix.shape[1]:
+        raise ValueError(f"{name} must be square, but its shape is {matrix.shape}")
+    if not is_traced(matrix):
+        known = np.asarray(matrix) if isinstance(matrix, jax.Array) else matrix
+        gap = abs(known - known.T)
+        if gap.max() > np.finfo(known.dtype).eps ** 0.5 * abs(known).max():
+            i, j = np.unravel_index(gap.argmax(), known.shape)
+            raise ValueError(
+                f"{name} must be symmetric, but {name}[{i}, {j}] and {name}[{j}, {i}] "
+                f"differ by {gap.max():.3g}"
+            )
+    return matrix / 2 + matrix.T / 2
+
+
 def curvature_range(mu: Any, L: Any) -> tuple[Any, Any]:
     """The extreme eigenvalues, 0 < mu ≤ L."""
     mu, L = at_least("mu", mu, 0, strictly=True), at_least("L", L, 0, strictly=True)

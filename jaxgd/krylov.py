@@ -29,9 +29,9 @@ class _Search(NamedTuple):
 
 
 def conjugate_gradients(
-    hvp: Callable[[Params], Params], grad: Params, x_norm: Array, radius: Scalar
+    hvp: Callable[[Params], Params], grad: Params, x_norm: Array, radius: Scalar, rtol: Scalar = 0
 ) -> Correction:
-    """Solve H·δ = grad down to the rounding error of the gradient itself.
+    """Solve H·δ = grad to `rtol`, or down to the rounding error of the gradient itself.
 
     Unlike `jax.scipy.sparse.linalg.cg`, it stops at curvature that is not positive and as
     soon as δ, whose length only grows, leaves `radius`. It also says whether it finished.
@@ -52,7 +52,7 @@ def conjugate_gradients(
         after = trees.dot(residual, residual)
         curvature = jnp.maximum(search.curvature, bend / trees.dot(direction, direction))
         noise = jnp.clip(eps * curvature * x_norm / unit, eps**0.75, 1e-2)
-        complete = convex & (after <= noise**2)
+        complete = convex & (after <= jnp.maximum(noise, rtol) ** 2)
         inside = jnp.sqrt(trees.dot(solution, solution)) * unit <= radius
         going = convex & ~complete & inside & (search.products < budget)
         direction = trees.add_scaled(residual, after / before, direction)

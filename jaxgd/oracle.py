@@ -15,6 +15,9 @@ from jaxgd import trees
 from jaxgd.krylov import Correction, conjugate_gradients
 from jaxgd.trees import Params, Scalar
 
+MAX_FACTORED_DIM = 512
+"""Beyond this many unknowns, linear systems are solved from matrix products alone."""
+
 
 class Evaluation(NamedTuple):
     """The value and the gradient at one point."""
@@ -51,6 +54,45 @@ class Function(eqx.Module):
         """
         return conjugate_gradients(lambda v: self.hvp(x, v), grad, trees.norm(x), radius)
 
+    def hessian(self, x: Params) -> Array:
+        """∇²f(x) as a matrix, over the entries of `trees.ravel_real`."""
+        return trees.matrix_of(lambda v: self.hvp(x, v), x)
+
+    def hessian_diagonal(self, x: Params) -> Params:
+        """The diagonal of ∇²f(x). Without known structure it takes a product per entry."""
+        vector, unravel = trees.ravel_real(x)
+
+        def entry(index: Array) -> Array:
+            unit = unravel(jnp.zeros_like(vector).at[index].set(1))
+            return trees.dot(unit, self.hvp(x, unit))
+
+        return unravel(jax.lax.map(entry, jnp.arange(vector.size), batch_size=64))
+
+    def newton_direction(self, x: Params, grad: Params, rtol: Scalar) -> Params:
+        """∇²f(x)⁻¹·grad, made to lead downhill. An iterative solve may stop at `rtol`."""
+        x_norm, length = trees.norm(x), trees.norm(grad)
+        # With no curvature to go by, try a step as long as x.
+        blind = jnp.where(length > 0, (1 + x_norm) / length, 0)
+        if trees.size(x) > MAX_FACTORED_DIM:
+            found = conjugate_gradients(
+                lambda v: self.hvp(x, v), grad, x_norm, jnp.inf, rtol
+            ).vector
+            return trees.where(trees.max_abs(found) > 0, found, trees.scale(blind, grad))
+        vector, unravel = trees.ravel_real(grad)
+        return unravel(_downhill_solve(self.hessian(x), vector, blind))
+
+
+def _downhill_solve(hessian: Array, grad: Array, blind: Array) -> Array:
+    """|H|⁻¹·grad, after scaling H so that units cannot pass for flatness."""
+    rows = jnp.max(jnp.abs(hessian), axis=1)
+    sizes = jnp.maximum(jnp.abs(jnp.diag(hessian)), trees.epsilon(grad) ** 0.5 * rows)
+    scales = jnp.where(rows > 0, sizes, jnp.where(rows.max() > 0, rows.max(), 1 / blind)) ** -0.5
+    eigenvalues, vectors = jnp.linalg.eigh(scales[:, None] * hessian * scales[None, :])
+    curvature, top = jnp.abs(eigenvalues), jnp.maximum(jnp.abs(eigenvalues).max(), 1)
+    curvature = jnp.where(curvature > 16 * trees.epsilon(grad) * top, curvature, top)
+    along = jnp.sum(vectors * (scales * grad)[:, None], axis=0) / curvature
+    return scales * jnp.sum(vectors * along[None, :], axis=1)
+
 
 @dataclass(frozen=True)
 class Oracle:
@@ -59,12 +101,20 @@ class Oracle:
     Attributes:
         grad: the gradient there.
         value: the value there.
-        function: for trial points (`value`, `evaluate`) and curvature (`hvp`, `correction`).
+        function: for trial points (`value`, `evaluate`) and curvature (`hvp`, `hessian`).
+        constraint: the projection that a method with `projects = True` must apply, or None.
+        true_grad: the gradient before any preconditioner.
     """
 
     grad: Params
     known_value: Array | None = None
     known_function: Function | None = None
+    constraint: Callable[[Params], Params] | None = None
+    unconditioned_grad: Params = None
+
+    @property
+    def true_grad(self) -> Params:
+        return self.grad if self.unconditioned_grad is None else self.unconditioned_grad
 
     @property
     def value(self) -> Array:

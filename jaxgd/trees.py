@@ -76,6 +76,75 @@ def where(condition: Array, new: Params, old: Params) -> Params:
     return jax.tree.map(lambda a, b: a if a is b else jnp.where(condition, a, b), new, old)
 
 
+def cast_like(tree: Any, model: Any) -> Any:
+    """`tree` with the dtypes of `model`, none of them weak, as a loop needs."""
+
+    def cast(leaf: Any, like: Any) -> Array:
+        dtype = jax.typeof(like).dtype
+        return (
+            leaf if jnp.issubdtype(dtype, jax.dtypes.prng_key) else jnp.asarray(leaf).astype(dtype)
+        )
+
+    return jax.tree.map(cast, tree, model)
+
+
+def as_floats(tree: Any) -> Any:
+    """A user's numbers as float arrays. A list is one array; other containers stay."""
+
+    def convert(leaf: Any) -> Array:
+        leaf = jnp.array(leaf)
+        return leaf if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf.astype(float)
+
+    def is_vector(node: Any) -> bool:
+        return isinstance(node, list) and all(np.ndim(v) == 0 for v in jax.tree.leaves(node))
+
+    with jax.ensure_compile_time_eval():
+        return jax.tree.map(convert, tree, is_leaf=is_vector)
+
+
+def as_pytree(fn: Callable[..., T]) -> Callable[..., T]:
+    """A function as a pytree without leaves, so that it can cross `jax.jit`."""
+    return jax.tree_util.Partial(fn) if jax.tree_util.all_leaves([fn]) else fn
+
+
+def spread(name: str, values: Any, x: Params) -> Params:
+    """`values` with the structure, shapes and dtypes of x, of which it may be a prefix."""
+
+    def fit(value: Array, part: Params) -> Params:
+        return jax.tree.map(
+            lambda leaf: jnp.broadcast_to(value, leaf.shape).astype(leaf.dtype), part
+        )
+
+    try:
+        return jax.tree.map(fit, values, x)
+    except ValueError as error:
+        raise ValueError(f"{name} must fit the structure and shapes of x: {error}") from None
+
+
+def matrix_of(linear: Callable[[Params], Params], x: Params) -> Array:
+    """The matrix of a linear map between pytrees like x."""
+    vector, unravel = ravel_real(x)
+    identity = jnp.eye(vector.size, dtype=vector.dtype)
+    return jax.lax.map(lambda e: ravel_real(linear(unravel(e)))[0], identity, batch_size=64).T
+
+
+def ravel_real(tree: Params) -> tuple[Array, Callable[[Array], Params]]:
+    """All entries as one real vector, and the way back."""
+    leaves, treedef = jax.tree.flatten(tree)
+    vectors = real_vectors(tree)
+
+    def unravel(vector: Array) -> Params:
+        parts = iter(jnp.split(vector, np.cumsum([v.size for v in vectors])[:-1]))
+        flat = [
+            jax.lax.complex(next(parts), next(parts)) if jnp.iscomplexobj(x) else next(parts)
+            for x in leaves
+        ]
+        shaped = [v.reshape(x.shape).astype(x.dtype) for v, x in zip(flat, leaves, strict=True)]
+        return jax.tree.unflatten(treedef, shaped)
+
+    return jnp.concatenate(vectors), unravel
+
+
 class Skeleton(NamedTuple):
     """What a pytree has besides its numbers: the key under which its code is compiled."""
 

@@ -37,7 +37,7 @@ def landmarks(runs: xr.Dataset, along: str = "step_size") -> xr.Dataset:
     if "predicted_rate" in runs:
         last = runs.isel({along: int(np.nanargmax(runs[along].values))})
         present = last["eigenvalues"].where(last["modal_gradient"] != 0)
-        gain, momentum, lag = (last[name] for name in RECURRENCE_VARIABLES)
+        gain, momentum, lag = (last[name] for name in RECURRENCE_VARIABLES[:3])
         inputs = (
             gain / last[along],
             momentum,

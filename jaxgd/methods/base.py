@@ -8,6 +8,8 @@ import optax
 from jax import Array
 
 from jaxgd.oracle import Evaluation, Oracle
+from jaxgd.preconditioners import Preconditioner
+from jaxgd.sets import Constraint
 from jaxgd.trees import Params, Scalar
 
 
@@ -41,12 +43,14 @@ class Step(NamedTuple):
 class Recurrence(NamedTuple):
     """A method in closed form: x⁺ = x − gain·g + lag·g⁻ + momentum·(x − x⁻).
 
-    At the start x⁻ = x and g⁻ = 0. All of `jaxgd.theory` follows from these three numbers.
+    At the start x⁻ = x and g⁻ = 0. With `chebyshev` = 1 these are the limits that Chebyshev's
+    coefficients tend to, which determine all the earlier ones.
     """
 
     gain: Any
     momentum: Any = 0.0
     lag: Any = 0.0
+    chebyshev: Any = 0.0
 
 
 class Method(eqx.Module):
@@ -63,23 +67,44 @@ class Method(eqx.Module):
     >>> print(jaxgd.solve(lambda x: x**2, SignDescent(0.25), x0=1.0, tol=1e-6).steps)
     4
 
-    Two promises make sweeps faster. A subclass that rewrites `step` must make them anew.
+    The first three attributes are promises, which a subclass that rewrites `step` must make anew.
 
     Attributes:
         rotation_equivariant: rotating the problem rotates the iterates and changes nothing
             else, so a dense quadratic may be run in its eigenbasis.
         geometric_modes: on a quadratic, every step multiplies each eigenmode by a constant,
             so ‖g‖ is log-convex in the step and cannot dip unseen between two looks.
+        projects: `step` applies `oracle.constraint`, and has the right fixed point with any.
+        own_geometry: it rescales the gradient in a way that no modifier may disturb.
+        has_linear_rate: false spares the steps that measuring a rate takes.
     """
 
     rotation_equivariant: ClassVar[bool] = False
     geometric_modes: ClassVar[bool] = False
+    projects: ClassVar[bool] = False
+    own_geometry: ClassVar[bool] = False
+    has_linear_rate: ClassVar[bool] = True
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        for promise in ("rotation_equivariant", "geometric_modes"):
+        for promise in ("rotation_equivariant", "geometric_modes", "projects"):
             if "step" in vars(cls) and promise not in vars(cls):
                 setattr(cls, promise, False)
+
+    def check_start(self, x: Params) -> None:
+        """Raise if the method cannot start from this point, which the user gave."""
+
+    def start(self, x: Params, given: bool) -> Params:
+        """Where to start, given the problem's x₀ and whether the user chose it."""
+        return x
+
+    def feasible_set(self) -> Constraint | None:
+        """The set that the iterates stay in. It decides what counts as stationary."""
+        return None
+
+    def preconditioner(self) -> Preconditioner | None:
+        """The M whose product with the Hessian `recurrence` acts on."""
+        return None
 
     def init(self, x: Params, oracle: Oracle) -> Any:
         """The state before the first step."""

@@ -4,10 +4,9 @@ from typing import Any, ClassVar, Self
 
 import equinox as eqx
 
-from jaxgd import trees
-from jaxgd.methods import step_size
 from jaxgd.methods.base import Method, Recurrence, Step
-from jaxgd.methods.step_size import StepSize, as_step_size, is_constant
+from jaxgd.methods.paths import Ray
+from jaxgd.methods.step_rules import StepSize, as_step_size, is_constant, rule
 from jaxgd.oracle import Oracle
 from jaxgd.trees import Params, Scalar
 
@@ -25,17 +24,19 @@ class GradientDescent(Method):
     step_size: StepSize = eqx.field(converter=as_step_size)
 
     rotation_equivariant: ClassVar[bool] = True
+    projects: ClassVar[bool] = True
 
     @property
     def geometric_modes(self) -> bool:  # type: ignore[override]
         return is_constant(self.step_size)
 
     def init(self, x: Params, oracle: Oracle) -> Any:
-        return step_size.init(self.step_size)
+        return rule(self.step_size).init(x)
 
     def step(self, x: Params, state: Any, oracle: Oracle) -> Step:
-        size, state = step_size.choose(self.step_size, state)
-        return Step(increment=trees.scale(-size, oracle.grad), state=state)
+        ray = Ray(x, oracle.grad, oracle)
+        choice = rule(self.step_size).choose(ray, state)
+        return choice.along(ray, choice.state)
 
     def recurrence(self) -> Recurrence | None:
         return Recurrence(gain=self.step_size) if is_constant(self.step_size) else None

@@ -4,12 +4,13 @@ from functools import partial
 from typing import Any, ClassVar, NamedTuple, Self
 
 import equinox as eqx
+import jax.numpy as jnp
 import optax
 
 from jaxgd import checks, trees
-from jaxgd.methods import step_size
 from jaxgd.methods.base import Method, Recurrence, Step
-from jaxgd.methods.step_size import StepSize, as_step_size, is_constant
+from jaxgd.methods.paths import Ray
+from jaxgd.methods.step_rules import StepSize, as_step_size, is_constant, rule
 from jaxgd.oracle import Oracle
 from jaxgd.trees import Params, Scalar
 
@@ -24,7 +25,30 @@ class _Momentum(Method):
     momentum: Scalar = eqx.field(converter=partial(checks.scalar, "momentum"))
 
     def init(self, x: Params, oracle: Oracle) -> MomentumState:
-        return MomentumState(optax.tree.zeros_like(x), step_size.init(self.step_size))
+        return MomentumState(optax.tree.zeros_like(x), rule(self.step_size).init(x))
+
+    def _follow(
+        self, x: Params, direction: Params, trace: Params, state: MomentumState, oracle: Oracle
+    ) -> Step:
+        sizes = rule(self.step_size)
+        if sizes.adaptive:
+            if oracle.constraint is not None:
+                raise ValueError("projected momentum needs a number or a schedule for step_size")
+            # A rule that looks at f needs a way downhill: restart when momentum is not one.
+            downhill = (
+                trees.dot(oracle.true_grad, direction)
+                > trees.dot(oracle.true_grad, oracle.grad) / 10
+            )
+            direction, trace = trees.where(downhill, (direction, trace), (oracle.grad,) * 2)
+        ray = Ray(x, direction, oracle)
+        choice = sizes.choose(ray, state.step_size)
+        if oracle.constraint is not None:
+            # Momentum into a wall is lost, or it would hold x there long after the gradient turns.
+            lost = trees.add_scaled(ray.trial(choice.size)[1], choice.size, direction)
+            trace = trees.add_scaled(
+                trace, jnp.where(choice.size == 0, 0, -jnp.reciprocal(choice.size)), lost
+            )
+        return choice.along(ray, MomentumState(trace, choice.state))
 
 
 class HeavyBall(_Momentum):
@@ -38,11 +62,11 @@ class HeavyBall(_Momentum):
     """
 
     rotation_equivariant: ClassVar[bool] = True
+    projects: ClassVar[bool] = True
 
     def step(self, x: Params, state: MomentumState, oracle: Oracle) -> Step:
         trace = trees.add_scaled(oracle.grad, self.momentum, state.trace)
-        size, size_state = step_size.choose(self.step_size, state.step_size)
-        return Step(trees.scale(-size, trace), MomentumState(trace, size_state))
+        return self._follow(x, trace, trace, state, oracle)
 
     def recurrence(self) -> Recurrence | None:
         return Recurrence(self.step_size, self.momentum) if is_constant(self.step_size) else None
@@ -66,12 +90,12 @@ class Nesterov(_Momentum):
     """
 
     rotation_equivariant: ClassVar[bool] = True
+    projects: ClassVar[bool] = True
 
     def step(self, x: Params, state: MomentumState, oracle: Oracle) -> Step:
         trace = trees.add_scaled(oracle.grad, self.momentum, state.trace)
         ahead = trees.add_scaled(oracle.grad, self.momentum, trace)
-        size, size_state = step_size.choose(self.step_size, state.step_size)
-        return Step(trees.scale(-size, ahead), MomentumState(trace, size_state))
+        return self._follow(x, ahead, trace, state, oracle)
 
     def recurrence(self) -> Recurrence | None:
         if not is_constant(self.step_size):

@@ -23,6 +23,7 @@ def to_optax(method: Method) -> optax.GradientTransformationExtraArgs:
     """See `Method.as_optax`."""
 
     def init(params: Params) -> Any:
+        method.check_start(params)
         return method.init(params, Oracle(optax.tree.zeros_like(params)))
 
     def update(
@@ -34,10 +35,16 @@ def to_optax(method: Method) -> optax.GradientTransformationExtraArgs:
         value_fn: Callable[[Params], Array] | None = None,
         **_: Any,
     ) -> tuple[Params, Any]:
-        function = None if value_fn is None else _ValueFn(value_fn)
+        function = None
+        if value_fn is not None:
+            if params is None:
+                raise ValueError("value_fn needs the parameters: call update(grads, state, params)")
+            function = _ValueFn(value_fn)
         step = method.step(params, state, Oracle(updates, value, function))
         if step.point is None:
             return step.increment, step.state
+        if params is None:
+            raise ValueError("this method needs the parameters: call update(grads, state, params)")
         return optax.tree.sub(step.point, params), step.state
 
     return optax.GradientTransformationExtraArgs(init, update)  # type: ignore[arg-type]

@@ -1,6 +1,7 @@
 """What every problem provides."""
 
-from typing import Any, NamedTuple, Self
+import dataclasses
+from typing import Any, ClassVar, NamedTuple, Self
 
 import equinox as eqx
 from jax import Array
@@ -40,16 +41,28 @@ class Eigenbasis(NamedTuple):
     modes: Modes
 
 
+class Attainment(NamedTuple):
+    """What a point shows about whether there is a minimiser at all."""
+
+    certain: Array
+    impossible: Array
+
+
 class Problem(Function):
     """A function with a starting point. `problem(x)` is its value.
 
     Attributes:
         x0: the start.
         minimiser: the solution, where it is known; the "distance" metric needs it.
+        start_given: false if x0 is only a default, which a method may replace.
+        may_lack_minimiser: a small gradient proves nothing until `attainment` agrees.
     """
 
     x0: Params
     minimiser: Params = eqx.field(default=None, kw_only=True)
+    start_given: bool = eqx.field(default=True, kw_only=True, static=True)
+
+    may_lack_minimiser: ClassVar[bool] = False
 
     def __call__(self, x: Params) -> Array:
         return self.value(self.params(x))
@@ -63,13 +76,21 @@ class Problem(Function):
         """The `params` of `x0`."""
         return self.x0
 
-    def restore(self, params: Params) -> Params:
-        """The inverse of `params`."""
+    def reported(self, params: Params) -> Params:
+        """`params` in the user's units."""
         return params
+
+    def restore(self, params: Params) -> Params:
+        """`reported` parameters with the parts of x that are not optimised."""
+        return params
+
+    def attainment(self, x: Params, grad: Params, wanted: Array) -> Attainment:
+        """Unless it is `wanted`, the answer is ignored and need not be worked for."""
+        raise NotImplementedError
 
     def starting_at(self, x0: Params) -> Self:
         """The same problem with another start."""
-        return eqx.tree_at(lambda problem: problem.x0, self, x0)
+        return dataclasses.replace(self, x0=x0, start_given=True)
 
     def with_minimiser(self) -> Self:
         """The same problem with `minimiser` filled in."""

@@ -10,14 +10,14 @@ from jax import Array
 
 from jaxgd import checks, trees
 from jaxgd.krylov import Correction
-from jaxgd.oracle import Evaluation
+from jaxgd.oracle import MAX_FACTORED_DIM, Evaluation
 from jaxgd.problems import data
 from jaxgd.problems.base import MAX_EIGENBASIS_DIM
 from jaxgd.problems.matrices import Dense, Diagonal, matmul
-from jaxgd.problems.quadratic import ROUNDING, ConstantHessian, into_basis, start_vector
+from jaxgd.problems.quadratic import ROUNDING, ConstantHessian
+from jaxgd.problems.vector import start_vector
 from jaxgd.trees import Scalar
 
-_MAX_FACTORED_DIM = 512
 _QR_BLOCK_ENTRIES = 8000
 
 
@@ -26,7 +26,7 @@ class LeastSquares(ConstantHessian):
 
     target: Array
     floor: Array
-    ridge: Array | None  # the diagonal form has absorbed it
+    ridge: Array | None
 
     def evaluate(self, x: Array) -> Evaluation:
         residual = self.matrix.times(x) - self.target
@@ -40,6 +40,13 @@ class LeastSquares(ConstantHessian):
         product = self.matrix.transposed_times(self.matrix.times(v))
         return product if self.ridge is None else product + self.ridge * v
 
+    def hessian_diagonal(self, x: Array) -> Array:
+        squares = self.matrix.column_squares(jnp.ones_like(self.target))
+        return squares if self.ridge is None else squares + self.ridge
+
+    def newton_direction(self, x: Array, grad: Array, rtol: Scalar) -> Array:
+        return self.correction(x, grad).vector
+
     def _stacked(self) -> tuple[Array, Array]:
         """The same problem as one tall system, the ridge being extra rows."""
         zeros = jnp.zeros_like(self.x0)
@@ -48,10 +55,10 @@ class LeastSquares(ConstantHessian):
 
     def correction(self, x: Array, grad: Array, radius: Scalar = jnp.inf) -> Correction:
         """Solved from the residual: the gradient has lost the digits that κ takes twice."""
-        if self.is_diagonal:
+        if isinstance(self.matrix, Diagonal):
             scales = self.matrix.values
             vector = jnp.where(scales > 0, (scales * x - self.target) / scales, 0)
-        elif isinstance(self.matrix, Dense) and x.size <= _MAX_FACTORED_DIM:
+        elif isinstance(self.matrix, Dense) and x.size <= MAX_FACTORED_DIM:
             matrix, target = self._stacked()
             vector = _scaled_solve(matrix, matmul(matrix, x) - target)
         else:
@@ -59,7 +66,7 @@ class LeastSquares(ConstantHessian):
         return Correction(vector, jnp.asarray(True))
 
     def diagonalised(self) -> tuple["LeastSquares", Array | None, Array]:
-        if self.is_diagonal:
+        if isinstance(self.matrix, Diagonal):
             return self, None, trees.max_abs(self.matrix.values) * trees.norm(self.target)
         matrix, target = self._stacked()
         left, scales, right = jnp.linalg.svd(matrix, full_matrices=False)
@@ -67,7 +74,7 @@ class LeastSquares(ConstantHessian):
         scales = jnp.where(scales <= ROUNDING * trees.epsilon(scales) * scales[-1], 0, scales)
         reachable = matmul(target, left)
         floor = self.floor + jnp.sum((target - matmul(left, reachable)) ** 2) / 2
-        x0, minimiser = into_basis(vectors, self.x0), into_basis(vectors, self.minimiser)
+        x0, minimiser = self.points_in(vectors)
         diagonal = LeastSquares(x0, Diagonal(scales), reachable, floor, None, minimiser=minimiser)
         return diagonal, vectors, scales[-1] * trees.norm(target)
 
@@ -146,4 +153,32 @@ def least_squares(
         target=jnp.asarray((y / rows**0.5).astype(dtype)),
         floor=jnp.asarray(np.asarray(floor, dtype)),
         ridge=ridge_weights(l2, dim, dtype, intercept),
+        start_given=x0 is not None,
+        intercept=bool(intercept),
+    )
+
+
+def linear_system(A: Any, b: Any, *, x0: Any = None) -> LeastSquares:
+    """The problem ½‖Ax − b‖², for a system that has a solution, so that the optimal value is 0.
+
+    Args:
+        A: dense or sparse, of any shape.
+        b: the right-hand side.
+        x0: zero by default; a multiplicative method picks a small positive start instead.
+
+    >>> import jaxgd
+    >>> print(jaxgd.linear_system([[1, 2]], [3])([0, 0]))
+    4.5
+    """
+    dtype = data.common_dtype(A, b, x0)
+    A = data.real_matrix("A", A, dtype)
+    if A.ndim != 2:
+        raise ValueError(f"A must be a matrix, but its shape is {A.shape}")
+    return LeastSquares(
+        x0=start_vector("x0", x0, A.shape[1], dtype),
+        matrix=data.on_device(A),
+        target=data.own_copy(data.real_vector("b", b, A.shape[0], dtype)),
+        floor=jnp.zeros((), dtype),
+        ridge=None,
+        start_given=x0 is not None,
     )

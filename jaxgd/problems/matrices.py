@@ -1,8 +1,9 @@
 """Diagonal, dense and sparse matrices behind one interface."""
 
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -28,6 +29,13 @@ class Diagonal(eqx.Module):
     def dense(self) -> Array:
         return jnp.diag(self.values)
 
+    def column_squares(self, weights: Array) -> Array:
+        """The weighted sum of squares of each column."""
+        return weights * self.values**2
+
+    def row_norms(self) -> Array:
+        return jnp.abs(self.values)
+
 
 class Dense(eqx.Module):
     values: Array
@@ -44,6 +52,12 @@ class Dense(eqx.Module):
 
     def dense(self) -> Array:
         return self.values
+
+    def column_squares(self, weights: Array) -> Array:
+        return matmul(weights, self.values**2)
+
+    def row_norms(self) -> Array:
+        return jnp.linalg.norm(self.values, axis=1)
 
 
 class Sparse(eqx.Module):
@@ -63,5 +77,63 @@ class Sparse(eqx.Module):
     def dense(self) -> Array:
         return jnp.zeros(self.shape, self.values.dtype).at[self.rows, self.columns].add(self.values)
 
+    def _squared(self) -> "Sparse":
+        return Sparse(self.values**2, self.rows, self.columns, self.shape)
 
-Matrix: TypeAlias = Diagonal | Dense | Sparse
+    def column_squares(self, weights: Array) -> Array:
+        return self._squared().transposed_times(weights)
+
+    def row_norms(self) -> Array:
+        return jnp.sqrt(self._squared().times(jnp.ones(self.shape[1], self.values.dtype)))
+
+
+class Units(NamedTuple):
+    """Each column less its mean, over its scale. The last coefficient absorbs the means."""
+
+    scales: Array
+    means: Array
+
+    def original(self, z: Array) -> Array:
+        w = z / self.scales
+        return w.at[-1].add(-jnp.sum(self.means * w))
+
+    def standard(self, w: Array) -> Array:
+        return w.at[-1].add(jnp.sum(self.means * w)) * self.scales
+
+    def of_row(self, row: Array) -> Array:
+        return (row - self.means * row[-1]) / self.scales
+
+
+class Rescaled(eqx.Module):
+    """A matrix in other `Units`, without the fill-in that centring a sparse one would cause."""
+
+    inner: Diagonal | Dense | Sparse
+    units: Units
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.inner.shape
+
+    def times(self, x: Array) -> Array:
+        return self.inner.times(self.units.original(x))
+
+    def transposed_times(self, x: Array) -> Array:
+        return self.units.of_row(self.inner.transposed_times(x))
+
+    def dense(self) -> Array:
+        return jax.vmap(self.units.of_row)(self.inner.dense())
+
+    def column_squares(self, weights: Array) -> Array:
+        scales, means = self.units
+        last = self.inner.times(jnp.zeros_like(means).at[-1].set(1))
+        cross = self.inner.transposed_times(weights * last)
+        squares = self.inner.column_squares(weights) - 2 * means * cross + means**2 * cross[-1]
+        return jnp.maximum(squares, 0) / scales**2
+
+    def row_norms(self) -> Array:
+        """An upper bound."""
+        scales, means = self.units
+        return self.inner.row_norms() / scales.min() + jnp.linalg.norm(means / scales)
+
+
+Matrix: TypeAlias = Diagonal | Dense | Sparse | Rescaled

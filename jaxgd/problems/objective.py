@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxgd import trees
 from jaxgd.problems.base import Problem
 from jaxgd.trees import Params
 
@@ -88,7 +89,5 @@ def objective(
         raise TypeError(f"fn must be a function, not {fn!r}")
     if not isinstance(args, tuple | list):
         raise TypeError(f"args must be a tuple such as (data,), not a {type(args).__name__}")
-    if jax.tree_util.all_leaves([fn]):
-        fn = jax.tree_util.Partial(fn)
     minimiser = None if minimiser is None else _as_point(minimiser)
-    return Objective(_as_start(x0), fn, tuple(args), minimiser=minimiser)
+    return Objective(_as_start(x0), trees.as_pytree(fn), tuple(args), minimiser=minimiser)

@@ -1,10 +1,10 @@
 """Quadratics: given by a matrix, or made to have a chosen condition number."""
 
 import abc
+import dataclasses
 from functools import partial
 from typing import Any, Literal, Self
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,27 +14,17 @@ from jaxgd import checks, trees
 from jaxgd.krylov import Correction
 from jaxgd.oracle import Evaluation
 from jaxgd.problems import data
-from jaxgd.problems.base import MAX_EIGENBASIS_DIM, Eigenbasis, Modes, Problem
-from jaxgd.problems.matrices import Diagonal, Matrix, matmul
+from jaxgd.problems.base import MAX_EIGENBASIS_DIM, Eigenbasis, Modes
+from jaxgd.problems.matrices import Diagonal, Sparse, matmul
+from jaxgd.problems.vector import VectorProblem, start_vector
 from jaxgd.trees import Scalar
 
 ROUNDING = 8
 """What a decomposition leaves below this many epsilons of the whole is taken for zero."""
 
 
-class ConstantHessian(Problem):
-    """What quadratics and least squares share: a vector of unknowns and an eigenbasis."""
-
-    matrix: Matrix
-
-    def value(self, x: Array) -> Array:
-        return self.evaluate(x).value
-
-    def params(self, x: Any) -> Array:
-        return start_vector("x", x, self.x0.size, self.x0.dtype)
-
-    def starting_at(self, x0: Any) -> Self:
-        return super().starting_at(start_vector("x0", x0, self.x0.size, self.x0.dtype))
+class ConstantHessian(VectorProblem):
+    """What quadratics and least squares share: an eigenbasis."""
 
     @property
     def is_diagonal(self) -> bool:
@@ -52,13 +42,21 @@ class ConstantHessian(Problem):
             return self
         basis = self.eigenbasis()
         if basis is None:
-            error = self.correction(self.x0, self.evaluate(self.x0).grad).vector
+            error = self.reported(
+                self.correction(self.start, self.evaluate(self.start).grad).vector
+            )
         else:
             eigenvalues, gradient = basis.modes[:2]
             error = jnp.where(gradient == 0, 0, gradient / eigenvalues)
             error = error if basis.vectors is None else matmul(basis.vectors, error)
-        where, is_none = (lambda problem: problem.minimiser), (lambda leaf: leaf is None)
-        return eqx.tree_at(where, self, self.x0 - error, is_leaf=is_none)
+        return dataclasses.replace(self, minimiser=self.x0 - error)
+
+    def points_in(self, vectors: Array) -> tuple[Array, Array | None]:
+        """The start and the minimiser in another basis."""
+        known = self.minimiser is not None
+        return matmul(self.start, vectors), matmul(
+            self.params(self.minimiser), vectors
+        ) if known else None
 
     @abc.abstractmethod
     def diagonalised(self) -> tuple["ConstantHessian", Array | None, Array]:
@@ -70,22 +68,21 @@ def _eigenbasis(problem: ConstantHessian) -> Eigenbasis:
     diagonal, vectors, data_norm = problem.diagonalised()
     eigenvalues = diagonal.hvp(diagonal.x0, jnp.ones_like(diagonal.x0))
     gradient = diagonal.evaluate(diagonal.x0).grad
-    start_norm, eps = trees.norm(problem.x0), trees.epsilon(gradient)
+    modes = modes_of(eigenvalues, gradient, diagonal.x0, data_norm, vectors is not None)
     if vectors is not None:
-        noise = eps * (trees.max_abs(eigenvalues) * start_norm + data_norm)
-        gradient = jnp.where(jnp.abs(gradient) <= ROUNDING * noise, 0, gradient)
-    modes = Modes(eigenvalues, gradient, start_norm, data_norm, eps, vectors is not None)
+        vectors = jax.vmap(problem.reported, 1, 1)(vectors)
     return Eigenbasis(diagonal, vectors, modes)
 
 
-def into_basis(vectors: Array, x: Array | None) -> Any:
-    return None if x is None else matmul(x, vectors)
-
-
-def start_vector(name: str, x: Any, dim: int, dtype: np.dtype) -> Array:
-    """Zero by default. A start that is not finite is a status, not an error."""
-    x = np.zeros(dim, dtype) if x is None else x
-    return data.own_copy(data.real_vector(name, x, dim, dtype, finite=False))
+def modes_of(
+    eigenvalues: Array, gradient: Array, start: Array, data_norm: Array, coupled: bool
+) -> Modes:
+    """`Modes`, without those that only the rounding of a decomposition put in the gradient."""
+    start_norm, eps = trees.norm(start), trees.epsilon(gradient)
+    if coupled:
+        noise = eps * (trees.max_abs(eigenvalues) * start_norm + data_norm)
+        gradient = jnp.where(jnp.abs(gradient) <= ROUNDING * noise, 0, gradient)
+    return Modes(eigenvalues, gradient, start_norm, data_norm, eps, coupled)
 
 
 class Quadratic(ConstantHessian):
@@ -100,8 +97,24 @@ class Quadratic(ConstantHessian):
     def hvp(self, x: Array, v: Array) -> Array:
         return self.matrix.times(v)
 
+    def hessian(self, x: Array) -> Array:
+        return self.matrix.dense()
+
+    def hessian_diagonal(self, x: Array) -> Array:
+        matrix = self.matrix
+        if isinstance(matrix, Sparse):
+            on_diagonal = jnp.where(matrix.rows == matrix.columns, matrix.values, 0)
+            return jnp.zeros_like(x).at[matrix.rows].add(on_diagonal)
+        return matrix.values if isinstance(matrix, Diagonal) else jnp.diag(matrix.dense())
+
+    def newton_direction(self, x: Array, grad: Array, rtol: Scalar) -> Array:
+        if not isinstance(self.matrix, Diagonal):
+            return super().newton_direction(x, grad, 0)
+        curvature = jnp.abs(self.matrix.values)
+        return grad / jnp.where(curvature > 0, curvature, jnp.maximum(curvature.max(), 1))
+
     def correction(self, x: Array, grad: Array, radius: Scalar = jnp.inf) -> Correction:
-        if not self.is_diagonal:
+        if not isinstance(self.matrix, Diagonal):
             return super().correction(x, grad, radius)
         convex = self.matrix.values > 0
         vector = jnp.where(convex, grad / self.matrix.values, 0)
@@ -112,23 +125,12 @@ class Quadratic(ConstantHessian):
         if self.is_diagonal:
             return self, None, data_norm
         eigenvalues, vectors = jnp.linalg.eigh(self.matrix.dense())
-        x0, minimiser, b = (into_basis(vectors, v) for v in (self.x0, self.minimiser, self.b))
+        (x0, minimiser), b = self.points_in(vectors), matmul(self.b, vectors)
         small = ROUNDING * trees.epsilon(b)
         flat = jnp.abs(eigenvalues) <= small * trees.max_abs(eigenvalues)
         flat &= jnp.abs(b) <= small * data_norm
         eigenvalues, b = jnp.where(flat, 0, eigenvalues), jnp.where(flat, 0, b)
         return Quadratic(x0, Diagonal(eigenvalues), b, minimiser=minimiser), vectors, data_norm
-
-
-def _symmetric(A: Any) -> Any:
-    if not checks.is_traced(A):
-        gap = abs(A - A.T)
-        if gap.max() > np.finfo(A.dtype).eps ** 0.5 * abs(A).max():
-            i, j = np.unravel_index(gap.argmax(), A.shape)
-            raise ValueError(
-                f"A must be symmetric, but A[{i}, {j}] and A[{j}, {i}] differ by {gap.max():.3g}"
-            )
-    return A / 2 + A.T / 2
 
 
 def quadratic(A: Any, b: Any = None, *, x0: Any = None) -> Quadratic:
@@ -149,8 +151,10 @@ def quadratic(A: Any, b: Any = None, *, x0: Any = None) -> Quadratic:
         raise ValueError(f"A must be a vector or a square matrix, but its shape is {A.shape}")
     dim = A.shape[0]
     b = data.real_vector("b", np.zeros(dim) if b is None else b, dim, dtype)
-    matrix = data.on_device(_symmetric(A) if A.ndim == 2 else A)
-    return Quadratic(start_vector("x0", x0, dim, dtype), matrix, data.own_copy(b))
+    matrix = data.on_device(checks.symmetric("A", A) if A.ndim == 2 else A)
+    return Quadratic(
+        start_vector("x0", x0, dim, dtype), matrix, data.own_copy(b), start_given=x0 is not None
+    )
 
 
 _SPECTRA = {

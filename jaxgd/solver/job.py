@@ -10,6 +10,7 @@ import optax
 from jax import Array
 
 from jaxgd import trees
+from jaxgd.krylov import Correction
 from jaxgd.methods.base import Method, Step, Trials
 from jaxgd.oracle import Evaluation, Oracle
 from jaxgd.problems.base import Problem
@@ -18,7 +19,7 @@ from jaxgd.trees import Params
 
 
 class Pace(NamedTuple):
-    """How the loop is laid out for a device. It changes the speed, never the result.
+    """How the loop is laid out for a device and a method.
 
     Attributes:
         blocks: for steps so cheap that the checks are worth putting off, the lengths of the
@@ -27,12 +28,14 @@ class Pace(NamedTuple):
         unroll: steps per pass of the innermost loop while coasting.
         pairwise: add up vectors by halving. With runs on the last axis, XLA's CPU back end
             vectorises that across runs, and a plain sum not at all.
+        measures_rate: false for a method that has no linear rate to measure.
     """
 
     blocks: tuple[int, ...] = ()
     ends_only: bool = False
     unroll: int = 1
     pairwise: bool = False
+    measures_rate: bool = True
 
 
 class Cursor(NamedTuple):
@@ -79,7 +82,7 @@ class Job(NamedTuple):
         return step
 
     def begin(self) -> Cursor:
-        x = self.problem.start
+        x = self.method.start(self.problem.start, self.problem.start_given)
         here = self.problem.evaluate(x)
         state = self.method.init(x, Oracle(here.grad, here.value, self.problem))
         step = jax.eval_shape(self._step, x, state, here)
@@ -87,40 +90,52 @@ class Job(NamedTuple):
         return Cursor(
             x=x,
             state=jax.tree.map(_settle_dtype, state, step.state),
-            evaluation=_cast_like(here, here) if held else None,
+            evaluation=trees.cast_like(here, here) if held else None,
             extra=None if step.trials is None else Trials(jnp.int32(0), jnp.int32(0)),
-            failed=None if step.failed is None else jnp.asarray(False),
+            failed=None if step.failed is None or self.options.fixed_length else jnp.asarray(False),
         )
 
     def look(self, cursor: Cursor) -> Evaluation:
         return self.problem.evaluate(cursor.x) if cursor.evaluation is None else cursor.evaluation
 
+    def residual(self, cursor: Cursor) -> Params:
+        """What must vanish at a solution: the gradient, or what a constraint leaves of it."""
+        constraint, grad = self.method.feasible_set(), self.look(cursor).grad
+        return grad if constraint is None else constraint.stationarity(cursor.x, grad)
+
+    def correction(self, cursor: Cursor, radius: Array) -> Correction:
+        constraint, x, grad = self.method.feasible_set(), cursor.x, self.look(cursor).grad
+        if constraint is None:
+            return self.problem.correction(x, grad, radius)
+        return constraint.correction(x, grad, partial(self.problem.hvp, x), radius)
+
     def move(self, cursor: Cursor) -> tuple[Cursor, Params]:
         """The cursor one step on, and that step before it was rounded into x."""
         step = self._step(cursor.x, cursor.state, self.look(cursor))
         if step.point is None:
-            change = _cast_like(step.increment, cursor.x)
+            change = trees.cast_like(step.increment, cursor.x)
             x = optax.tree.add(cursor.x, change)
         else:
-            x = _cast_like(step.point, cursor.x)
+            x = trees.cast_like(step.point, cursor.x)
             change = optax.tree.sub(x, cursor.x)
         evaluation, extra = step.evaluation, None
         if evaluation is None and cursor.evaluation is not None:
             evaluation = self.problem.evaluate(x)
+        failed = None if cursor.failed is None else step.failed
         if step.trials is not None:
             saved = int(step.evaluation is not None)
             extra = jax.tree.map(lambda n, more: n + more - saved, cursor.extra, step.trials)
-        return _cast_like(Cursor(x, step.state, evaluation, extra, step.failed), cursor), change
+        return trees.cast_like(Cursor(x, step.state, evaluation, extra, failed), cursor), change
 
     def metric(self, name: str, cursor: Cursor, steps: Array) -> Any:
         extra = cursor.extra or Trials()
         match name:
             case "x":
-                return cursor.x
+                return self.problem.reported(cursor.x)
             case "value":
                 return self.look(cursor).value
             case "grad_norm":
-                return trees.norm(self.look(cursor).grad)
+                return trees.norm(self.residual(cursor))
             case "distance":
                 minimiser = self.problem.params(self.problem.minimiser)
                 return trees.norm(optax.tree.sub(cursor.x, minimiser))
@@ -128,21 +143,12 @@ class Job(NamedTuple):
                 return steps + 1 + extra.values
             case "gradient_evaluations":
                 return steps + 1 + extra.gradients
-        value = jnp.asarray(self.options.own_metrics[name](self.problem.restore(cursor.x)))
+        value = jnp.asarray(
+            self.options.own_metrics[name](self.problem.restore(self.problem.reported(cursor.x)))
+        )
         if name in self.options.until and value.ndim:
             raise ValueError(f"until: the metric {name!r} must be one number, not {value.shape}")
         return value
-
-
-def _cast_like(tree: Any, model: Any) -> Any:
-    def cast(leaf: Any, like: Array) -> Array:
-        return leaf if _is_key(like) else jnp.asarray(leaf).astype(like.dtype)
-
-    return jax.tree.map(cast, tree, model)
-
-
-def _is_key(leaf: Any) -> bool:
-    return isinstance(leaf, Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
 def _settle_dtype(first: Any, later: jax.ShapeDtypeStruct) -> Array:

@@ -82,7 +82,7 @@ def _coast(lanes: Lanes, run: Run, limit: Array) -> Run:
 
 
 def _gradient_length(job: Job, cursor: Cursor) -> Array:
-    return job.length(job.look(cursor).grad)
+    return job.length(job.residual(cursor))
 
 
 def _move(job: Job, cursor: Cursor) -> Cursor:

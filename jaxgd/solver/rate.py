@@ -48,6 +48,8 @@ def measure(lanes: Lanes, run: Run) -> Measurement:
 
     unknown = jnp.full_like(run.latest.grad_norm, jnp.nan)
     first = Measurement(unknown, run.at.steps, run.status != Status.NON_FINITE.value)
+    if not lanes.pace.measures_rate:
+        return first
     return lax.while_loop(lambda c: jnp.any(c[1].wanted), attempt, (jnp.asarray(False), first))[1]
 
 
@@ -91,4 +93,4 @@ def _judge(job: Job, steps: Array, at: Mark, run: Run, again: Array) -> Measurem
 
 
 def _flat(tree: Params) -> Array:
-    return jnp.concatenate(trees.real_vectors(tree))
+    return trees.ravel_real(tree)[0]

@@ -41,6 +41,8 @@ class Run(NamedTuple):
     still: Array
     # The start of the last stretch whose steps were large enough to measure a rate from.
     clear: Mark
+    # Whether the problem has proved to have no minimiser; None if that is not in question.
+    hopeless: Array | None
 
 
 def start(job: Job) -> Run:
@@ -48,6 +50,16 @@ def start(job: Job) -> Run:
     at = Mark(cursor, jnp.int32(0))
     zero = jnp.zeros((), trees.real_dtype(cursor.x))
     unread = Reading(jnp.zeros_like(job.look(cursor).value), zero)
+    doubtful = job.problem.may_lack_minimiser and job.method.feasible_set() is None
     return Run(
-        at, jnp.int32(UNJUDGED), unread, unread, zero + jnp.inf, zero, cursor.x, at.steps, at
+        at=at,
+        status=jnp.int32(UNJUDGED),
+        first=unread,
+        latest=unread,
+        low=zero + jnp.inf,
+        high=zero,
+        anchor=cursor.x,
+        still=jnp.int32(0),
+        clear=at,
+        hopeless=jnp.asarray(False) if doubtful and not job.options.fixed_length else None,
     )

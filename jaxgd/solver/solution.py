@@ -29,6 +29,7 @@ class Solution:
         initial_grad_norm: the gradient norm at the start.
         function_evaluations: made by the run; measuring the rate and the error is not counted.
         gradient_evaluations: likewise.
+        separable: the run proved that the data is separable, so that there is no minimiser.
         metrics: those asked for with `metrics=` or `until=`, by name.
         history: the records asked for, by name, and under "step" where they were due.
         origin: the problem and the method, for `assert_contraction`. It is no part of the
@@ -45,6 +46,7 @@ class Solution:
     initial_grad_norm: Array
     function_evaluations: Array
     gradient_evaluations: Array
+    separable: Array
     metrics: dict[str, Array]
     history: dict[str, Any]
     origin: tuple[Problem, Method] | None = dataclasses.field(default=None, repr=False)
@@ -55,6 +57,11 @@ class Solution:
         if np.ndim(self.status):
             statuses, counts = np.unique(self.status, return_counts=True)
             return ", ".join(f"{n} {Status(s).name}" for s, n in zip(statuses, counts, strict=True))
+        if self.separable:
+            return (
+                "Not converged: the data is separable, so the loss keeps falling as the "
+                "coefficients grow and there is no minimiser. Add a penalty with l2."
+            )
         return self._outcome() + self._precision_note()
 
     def _outcome(self) -> str:

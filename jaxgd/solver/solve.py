@@ -9,9 +9,11 @@ import optax
 
 from jaxgd import trees
 from jaxgd.methods.base import Method
+from jaxgd.methods.newton import Newton
 from jaxgd.methods.optax_bridge import as_method
 from jaxgd.problems.base import Problem
 from jaxgd.problems.objective import objective
+from jaxgd.problems.vector import VectorProblem
 from jaxgd.solver.history import advance_recording
 from jaxgd.solver.job import Job, Pace
 from jaxgd.solver.lanes import Lanes, SingleLane
@@ -22,7 +24,11 @@ from jaxgd.solver.run import Run, start
 from jaxgd.solver.solution import Solution
 from jaxgd.trees import Params, Scalar
 
-_DEFAULT_METHOD = optax.lbfgs()
+_LBFGS = optax.lbfgs()  # made once, since each one has its own compiled code
+
+
+def _default_method(problem: Problem) -> Any:
+    return Newton() if isinstance(problem, VectorProblem) else _LBFGS
 
 
 def solve(
@@ -49,7 +55,7 @@ def solve(
             `until`, converge when the estimated error in x is negligible.
         atol: see `tol`. Given one of the two, the other is 0.
         max_steps: the budget; 10,000 by default.
-        steps: take exactly this many steps, unless the run diverges or fails.
+        steps: take exactly this many steps, unless the run diverges or meets a NaN.
         metrics: `{name: fn(x)}`, or names of built-in metrics, to report at the end.
         until: `{name: threshold}`; converge when every such metric is at or below its threshold,
             and `tol` is met if it was given.
@@ -70,7 +76,9 @@ def solve(
         raise TypeError("x0 is needed when problem is a plain function")
     else:
         problem = objective(problem, x0)
-    method = as_method(_DEFAULT_METHOD if method is None else method)
+    method = as_method(_default_method(problem) if method is None else method)
+    if problem.start_given:
+        method.check_start(problem.start)
     options = parse_options(
         tol=tol,
         atol=atol,
@@ -82,7 +90,7 @@ def solve(
     )
     if options.uses("distance"):
         problem = problem.with_minimiser()
-    solution = _solve(Job(problem, method, options, Pace()))
+    solution = _solve(Job(problem, method, options, Pace(measures_rate=method.has_linear_rate)))
     return dataclasses.replace(solution, x=problem.restore(solution.x), origin=(problem, method))
 
 
@@ -108,7 +116,7 @@ def _finish(job: Job, run: Run, measured: Measurement, records: dict[str, Any]) 
     if options.history is not None:
         records = {"step": jnp.arange(options.records) * options.history.every, **records}
     return Solution(
-        x=run.at.cursor.x,
+        x=job.metric("x", *run.at),
         value=run.latest.value,
         grad_norm=run.latest.grad_norm,
         steps=run.at.steps,
@@ -118,6 +126,7 @@ def _finish(job: Job, run: Run, measured: Measurement, records: dict[str, Any]) 
         initial_grad_norm=run.first.grad_norm,
         function_evaluations=job.metric("function_evaluations", *run.at),
         gradient_evaluations=job.metric("gradient_evaluations", *run.at),
+        separable=jnp.asarray(False) if run.hopeless is None else run.hopeless,
         metrics={name: job.metric(name, *run.at) for name in options.reported},
         history=records,
     )

@@ -25,7 +25,7 @@ def headroom(run: Run, grad_norm: Array) -> Array:
 def needs_review(job: Job, run: Run, at: Mark) -> Array:
     """False only if the run certainly goes on from this point."""
     here = job.look(at.cursor)
-    length = job.length(here.grad)
+    length = job.length(job.residual(at.cursor))
     alarm = ~(length < run.high) | ((length <= run.low) & _thresholds_met(job, at))
     if not job.problem.is_diagonal:  # there the gradient alone shows both
         alarm |= ~jnp.isfinite(here.value) | ~jnp.isfinite(job.length(at.cursor.x))
@@ -41,7 +41,7 @@ def review(job: Job, run: Run) -> Run:
     """Give the run the status of its current point, and set the band for what follows."""
     cursor, steps = run.at
     here = job.look(cursor)
-    now = Reading(here.value, trees.norm(here.grad))
+    now = Reading(here.value, trees.norm(job.residual(cursor)))
     first = trees.where(run.status == UNJUDGED, now, run.first)
     x_size = trees.max_abs(cursor.x)
 
@@ -56,9 +56,12 @@ def review(job: Job, run: Run) -> Run:
     spent = steps >= job.options.max_steps
 
     live = (run.status < 0) & finite & ~diverged
-    converged, low = _convergence(
-        job, run._replace(first=first, latest=now), here.grad, live, stalled | spent
-    )
+    before, run = run, run._replace(first=first, latest=now)
+    converged, low = _convergence(job, run, live, stalled | spent)
+    hopeless = run.hopeless
+    if hopeless is not None:
+        converged, low, hopeless = _veto(job, run, live, converged, low, stalled | spent)
+        stalled |= hopeless & ~spent
     out_of_steps = Status.COMPLETED if job.options.fixed_length else Status.MAX_STEPS
     outcomes = {
         Status.DIVERGED: diverged,
@@ -71,22 +74,33 @@ def review(job: Job, run: Run) -> Run:
     for outcome, happened in reversed(outcomes.items()):
         status = jnp.where(happened, jnp.int32(outcome), status)
     high = jnp.where(first.grad_norm > 0, DIVERGENCE * first.grad_norm / _MARGIN, jnp.inf)
-    reviewed = run._replace(status=status, first=first, latest=now, low=low, high=high)
-    return trees.where(run.status < 0, reviewed, run)
+    reviewed = run._replace(status=status, low=low, high=high, hopeless=hopeless)
+    return trees.where(before.status < 0, reviewed, before)
 
 
-def _convergence(
-    job: Job, run: Run, grad: trees.Params, live: Array, ending: Array
-) -> tuple[Array, Array]:
+def _veto(
+    job: Job, run: Run, live: Array, converged: Array, low: Array, ending: Array
+) -> tuple[Array, Array, Array]:
+    """Ask the problem whether it has a minimiser: at a stop, and as the gradient falls."""
+    cursor, grad_norm = run.at.cursor, run.latest.grad_norm
+    due = live & (converged | ending | (grad_norm <= run.low * _MARGIN))
+    attainment = job.problem.attainment(cursor.x, job.look(cursor).grad, due)
+    next_time = jnp.where(due, grad_norm / 1000, run.low)
+    return converged & attainment.certain, jnp.maximum(low, next_time), attainment.impossible
+
+
+def _convergence(job: Job, run: Run, live: Array, ending: Array) -> tuple[Array, Array]:
     """Whether the run has converged, and the gradient norm at which to ask again."""
     options, first, now = job.options, run.first, run.latest
     if options.fixed_length:
         return jnp.asarray(False), jnp.full_like(run.low, -1)
     met = _thresholds_met(job, run.at)
-    no_higher = now.value <= first.value + 256 * trees.epsilon((grad, now.value)) * abs(first.value)
+    no_higher = now.value <= first.value + 256 * trees.epsilon((run.at.cursor.x, now.value)) * abs(
+        first.value
+    )
     if options.tests_error:
         due = live & no_higher & (ending | (now.grad_norm <= run.low * _MARGIN))
-        converged, ask_again = _error_test(job, run, grad, due, ending)
+        converged, ask_again = _error_test(job, run, due, ending)
         return converged, jnp.where(due, ask_again, run.low)
     if options.tol is None:
         return met, run.low
@@ -95,22 +109,20 @@ def _convergence(
     return met & no_higher & (now.grad_norm <= threshold), threshold * _MARGIN
 
 
-def _error_test(
-    job: Job, run: Run, grad: trees.Params, due: Array, ending: Array
-) -> tuple[Array, Array]:
+def _error_test(job: Job, run: Run, due: Array, ending: Array) -> tuple[Array, Array]:
     """The default test: the Newton correction is negligible beside x.
 
     A run aims for two thirds of the digits, and is let off with half when it can go no further.
     The term in x₀ gives a scale to a solution at zero.
     """
-    x, eps = run.at.cursor.x, trees.epsilon(grad)
+    x, eps = run.at.cursor.x, trees.epsilon(run.at.cursor.x)
     x_norm, start_norm = trees.norm(x), trees.norm(job.problem.start)
     allowed = jnp.where(
         ending,
         eps ** (1 / 2) * x_norm + eps ** (2 / 3) * start_norm,
         eps ** (2 / 3) * x_norm + eps * start_norm,
     )
-    correction = job.problem.correction(x, grad, jnp.where(due, allowed, -1))
+    correction = job.correction(run.at.cursor, jnp.where(due, allowed, -1))
     error = trees.norm(correction.vector)
     converged = due & correction.complete & (error <= allowed)
     shrink = jnp.where(error > allowed, jnp.clip(allowed / error, 1e-4, 0.5), 0.1)

@@ -2,34 +2,24 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 import xarray as xr
 
 from jaxgd import trees
-from jaxgd.methods.base import Recurrence
 from jaxgd.problems.base import Eigenbasis, Problem
 from jaxgd.solver.options import Options
 from jaxgd.solver.solution import Solution
-from jaxgd.sweeps.builders import Batch, Builder, Deferred
-from jaxgd.sweeps.dataset import MODE_VARIABLES, RECURRENCE_VARIABLES, Results
+from jaxgd.sweeps.builders import Batch, Builder, Deferred, Runs
+from jaxgd.sweeps.dataset import Results
 from jaxgd.sweeps.plan import make_plan
+from jaxgd.sweeps.predictions import Predictor
 from jaxgd.sweeps.tables import map_rows, on_host, row, unzip
 from jaxgd.sweeps.tiles import Work, execute
-from jaxgd.theory.outlook import outlook
 
 _RUNS_TO_SHARE_A_MATRIX = 32
-
-
-class _Runs(NamedTuple):
-    cells: np.ndarray
-    problem_rows: np.ndarray
-    method_rows: np.ndarray
-
-    def select(self, chosen: np.ndarray) -> "_Runs":
-        return _Runs(*(array[chosen] for array in self))
 
 
 class Sweeper:
@@ -52,56 +42,31 @@ class Sweeper:
 
     def run(self) -> xr.Dataset:
         method_batches = list(self.methods.batches())
-        recurrences = [self._recurrence(batch) for batch in method_batches]
+        predictor = Predictor(
+            self.problems, self.methods, method_batches, self.options, self.results
+        )
+        rotates = self.rotate and any(b.example.rotation_equivariant for b in method_batches)
         cells_by_problem = self.grid.cells_by(self.problems.axes)
         for problems in self.problems.batches():
             cells = cells_by_problem[problems.start : problems.start + problems.size]
             problem_rows = np.repeat(np.arange(problems.size), cells.shape[1])
             settings = self.grid.position(cells.ravel(), self.methods.axes)
             basis = None
-            if not isinstance(problems.table, Deferred) and self._can_use_basis(
-                method_batches, recurrences
-            ):
+            if not isinstance(problems.table, Deferred) and (rotates or predictor.needs_basis):
                 basis = map_rows(lambda problem: problem.eigenbasis(), problems.table)
-            for methods, recurrence in zip(method_batches, recurrences, strict=True):
-                runs = _Runs(cells.ravel(), problem_rows, settings - methods.start)
+            for methods in method_batches:
+                runs = Runs(cells.ravel(), problem_rows, settings - methods.start)
                 runs = runs.select((runs.method_rows >= 0) & (runs.method_rows < methods.size))
-                if not runs.cells.size:
-                    continue
-                if basis is not None and recurrence is not None:
-                    runs = self._predict(runs, on_host(basis.modes, problems.size), recurrence)
-                self._run_batch(runs, problems, methods, basis)
+                if runs.cells.size:
+                    if problems.example.start_given:
+                        methods.example.check_start(problems.example.start)
+                    self.results.methods[type(methods.example).__name__] = None
+                    runs = predictor.record(runs, problems, methods, basis)
+                    self._run_batch(runs, problems, methods, basis)
         return self.results.dataset()
 
-    def _can_use_basis(self, batches: list[Batch], recurrences: list[Recurrence | None]) -> bool:
-        rotates = self.rotate and any(batch.example.rotation_equivariant for batch in batches)
-        return rotates or any(recurrence is not None for recurrence in recurrences)
-
-    def _recurrence(self, methods: Batch) -> Recurrence | None:
-        """The closed form of every method in the batch, which also goes into the results."""
-        self.results.methods[type(methods.example).__name__] = None
-        if isinstance(methods.table, Deferred) or methods.example.recurrence() is None:
-            return None
-        stacked = jax.tree.map(_as_float64, on_host(methods.table, methods.size))
-        return Recurrence(*(np.broadcast_to(c, methods.size) for c in stacked.recurrence()))
-
-    def _predict(self, runs: _Runs, modes: Any, recurrence: Recurrence) -> _Runs:
-        """Record what theory says, and put runs of like length side by side."""
-        recurrence = Recurrence(*(column[runs.method_rows] for column in recurrence))
-        expected = outlook(modes, runs.problem_rows, recurrence, float(self.options.tol or 1e-8))
-        put = self.results.put
-        put("predicted_rate", list(self.grid.axes), runs.cells, expected.rate)
-        for name, values in zip(RECURRENCE_VARIABLES, recurrence, strict=True):
-            put(name, self.methods.axes, runs.cells, values)
-        firsts = runs.select(np.flatnonzero(np.diff(runs.problem_rows, prepend=-1)))
-        for name, values in zip(MODE_VARIABLES, modes, strict=True):
-            inner = ["mode"] * (values.ndim - 1)
-            put(name, self.problems.axes, firsts.cells, values[firsts.problem_rows], inner)
-        length = np.minimum(expected.length, self.options.max_steps)
-        return runs.select(np.argsort(-length.astype(np.float32)))
-
     def _run_batch(
-        self, runs: _Runs, problems: Batch, methods: Batch, basis: Eigenbasis | None
+        self, runs: Runs, problems: Batch, methods: Batch, basis: Eigenbasis | None
     ) -> None:
         if basis is not None and self.rotate and methods.example.rotation_equivariant:
             vectors = on_host(basis.vectors, problems.size) if self._returns_points() else None
@@ -118,7 +83,7 @@ class Sweeper:
     def _returns_points(self) -> bool:
         return self.keep_params or self.options.uses("x")
 
-    def _worth_one_by_one(self, runs: _Runs, problems: Batch) -> bool:
+    def _worth_one_by_one(self, runs: Runs, problems: Batch) -> bool:
         """Whether each problem has enough data and enough runs to deserve tiles of its own."""
         own_numbers = sum(column.size for column in unzip(problems.table)[0]) // problems.size
         heavy = own_numbers > 8 * trees.size(problems.example.start) + 64
@@ -126,7 +91,7 @@ class Sweeper:
 
     def _run_tiles(
         self,
-        runs: _Runs,
+        runs: Runs,
         table: Any,
         example: Problem,
         methods: Batch,
@@ -146,10 +111,6 @@ class Sweeper:
                 solution = _rotated_back(solution, vectors, runs.problem_rows[chosen])
             self.results.put_solutions(runs.cells[chosen], solution)
             self.report(len(chosen))
-
-
-def _as_float64(leaf: Any) -> Any:
-    return leaf.astype(float) if isinstance(leaf, np.ndarray) else leaf
 
 
 def _rotated_back(solution: Solution, vectors: np.ndarray, problem_rows: np.ndarray) -> Solution:

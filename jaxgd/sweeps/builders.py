@@ -40,6 +40,17 @@ class Batch(NamedTuple):
     example: Any  # one of the objects, with concrete values
 
 
+class Runs(NamedTuple):
+    """Some cells, and the rows of two batches that make them."""
+
+    cells: np.ndarray
+    problem_rows: np.ndarray
+    method_rows: np.ndarray
+
+    def select(self, chosen: np.ndarray) -> "Runs":
+        return Runs(*(array[chosen] for array in self))
+
+
 def _parameters(role: str, fn: Callable[..., Any], grid: Grid) -> tuple[list[str], bool]:
     """The entries that `fn` names, and whether it takes others through `**kwargs`."""
     parameters = inspect.signature(fn).parameters.values()

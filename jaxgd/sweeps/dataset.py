@@ -20,13 +20,18 @@ MEASURED = ("steps", "status", "value", "grad_norm", "rate", "rate_step")
 MODE_VARIABLES = Modes(
     "eigenvalues", "modal_gradient", "start_norm", "data_norm", "epsilon", "coupled"
 )
-RECURRENCE_VARIABLES = Recurrence("recurrence_gain", "recurrence_momentum", "recurrence_lag")
+RECURRENCE_VARIABLES = Recurrence(
+    "recurrence_gain", "recurrence_momentum", "recurrence_lag", "recurrence_chebyshev"
+)
+SHAPES_VARIABLE = "mode_shapes"
 _OWN_NAMES = (
     *MEASURED,
     "predicted_rate",
     *MODE_VARIABLES,
     *RECURRENCE_VARIABLES,
+    SHAPES_VARIABLE,
     "mode",
+    "unknown",
     "iteration",
 )
 

@@ -52,17 +52,18 @@ def make_plan(
     dim, itemsize = trees.size(x0), trees.real_dtype(x0).itemsize
     run_bytes = own_bytes + _COPIES_OF_X * dim * itemsize
     ends_only = cheap and method.geometric_modes
+    pace = Pace(ends_only=ends_only, measures_rate=method.has_linear_rate)
     run_axis = -1 if dim <= _SMALL else 0
     if platform != "cpu":
         # Launches and round trips are the cost: few wide tiles, many steps to a launch.
         width = max(1, min(runs, _ACCELERATOR_TILE_BYTES // run_bytes))
-        pace = Pace((257, 33) * cheap, ends_only, unroll=16)
+        pace = pace._replace(blocks=(129,) * cheap, unroll=16)
         return Plan(width, 1, 1, run_axis, pace, ())
     # A tile should fit the L1 cache. XLA vectorises 32 runs at a time, and the 8 more keep
     # the arrays from lying a multiple of 4 KiB apart, which stalls their loads.
     width = 8 + 32 * min(4, max(1, 32 // dim))
     width = max(1, min(width, runs, _CPU_TILE_BYTES // run_bytes))
     blocks, unroll = ((257, 33), 4) if ends_only else ((33,), 1)
-    pace = Pace(blocks * cheap, ends_only, unroll, pairwise=run_axis == -1)
+    pace = pace._replace(blocks=blocks * cheap, unroll=unroll, pairwise=run_axis == -1)
     tiles_per_call = max(1, min(32, _CPU_TILE_BYTES // 16 // (width * run_bytes))) if cheap else 1
     return Plan(width, tiles_per_call, _cores(), run_axis, pace, _CPU_OPTIONS)

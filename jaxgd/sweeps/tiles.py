@@ -22,7 +22,7 @@ from jaxgd.sweeps.plan import Plan
 from jaxgd.sweeps.tables import unzip
 
 _LEFT_OUT: dict[str, Any] = dict.fromkeys(
-    ["initial_grad_norm", "function_evaluations", "gradient_evaluations"]
+    ["initial_grad_norm", "separable", "function_evaluations", "gradient_evaluations"]
 )
 
 

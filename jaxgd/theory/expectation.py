@@ -13,10 +13,20 @@ from jaxgd.methods.base import Recurrence
 from jaxgd.problems.base import Modes
 from jaxgd.theory.measurement import WINDOW, Fit, fit_rate
 from jaxgd.theory.rates import roots
-from jaxgd.theory.trajectory import errors_after, next_state, state_after
+from jaxgd.theory.trajectory import errors_after, next_state, state_after, weight_at
 
 _SAFETY = 4
 _SETTLED = 0.1  # the most that a settled measurement may be off by, as a share of |1 − ρ|
+
+
+class Facts(NamedTuple):
+    """What theory is told of a run."""
+
+    modes: Modes
+    recurrence: Recurrence
+    steps: Any
+    rate_step: Any
+    shapes: Any  # under a preconditioner the modes are not orthogonal: their directions, as columns
 
 
 class Expectation(NamedTuple):
@@ -60,11 +70,14 @@ def _scaled(start: Array, factor: Array) -> Array:
     return jnp.where(start == 0, 0, start * factor)
 
 
-def _gradient_norm(modes: Modes, recurrence: Recurrence, steps: Array) -> tuple[Array, ...]:
+def _gradient_norm(run: Facts) -> tuple[Array, ...]:
+    modes, recurrence, steps, _, shapes = run
+    weighted = modes.gradient * weight_at(recurrence, steps)
     error, change = (
-        _scaled(modes.gradient, v) for v in state_after(recurrence, modes.eigenvalues, steps)
+        _scaled(weighted, v) for v in state_after(recurrence, modes.eigenvalues, steps)
     )
-    norm, L = trees.norm(error), trees.max_abs(modes.eigenvalues)
+    norm, start = trees.norm(error), trees.norm(modes.gradient)
+    L = trees.max_abs(modes.eigenvalues)
     per_step, gathered, swing = _rounding(modes, recurrence, steps)
     # Errors the size of the solution's, which pile up; errors in proportion to the run's own
     # distance from it; and those of the last gradient.
@@ -72,7 +85,10 @@ def _gradient_norm(modes: Modes, recurrence: Recurrence, steps: Array) -> tuple[
     envelope = trees.norm(swing * (abs(error) + swing * abs(change)))
     proportional = modes.epsilon * (steps + 1) * (1 + abs(recurrence.gain) * L) * envelope
     slack = _SAFETY * (piled_up + proportional + per_step * L + modes.epsilon * modes.data_norm)
-    start = trees.norm(modes.gradient)
+    if shapes is not None:
+        to_gradient = jnp.linalg.inv(shapes).T
+        norm, start = trees.norm(to_gradient @ error), trees.norm(to_gradient @ modes.gradient)
+        slack *= trees.norm(to_gradient)
     ceiling = jnp.minimum(1e12 * start, jnp.where(modes.epsilon > 1e-10, 1e35, 1e300))
     overflows = ~(norm < ceiling)
     telling = (steps > 0) & (start > 0) & (overflows | (slack < jnp.maximum(norm, start) / 2))
@@ -84,17 +100,28 @@ def _window(modes: Modes, recurrence: Recurrence, first: Array) -> Array:
     """The exact steps from which the rate was measured."""
     eigenvalues = jnp.where(modes.eigenvalues == 0, 1e-100, modes.eigenvalues)
 
-    def take(state: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], Array]:
-        step = _scaled(modes.gradient, state[1] / eigenvalues)
-        return next_state(recurrence, eigenvalues, *state), step
+    def take(state: tuple[Array, Array], steps: Array) -> tuple[tuple[Array, Array], Array]:
+        (error, change), now, before = (
+            state,
+            weight_at(recurrence, steps),
+            weight_at(recurrence, steps - 1),
+        )
+        step = (before * change + (now - before) * error) / eigenvalues
+        return next_state(recurrence, eigenvalues, *state), _scaled(modes.gradient, step)
 
-    return lax.scan(take, state_after(recurrence, eigenvalues, first + 1), length=WINDOW)[1]
+    return lax.scan(
+        take, state_after(recurrence, eigenvalues, first + 1), first + 1 + jnp.arange(WINDOW)
+    )[1]
 
 
-def _rate_slack(modes: Modes, recurrence: Recurrence, rate: Array, first: Array) -> Array:
+def _rate_slack(run: Facts, rate: Array) -> Array:
     """Fit the exact steps, bare and disturbed by rounding, and see how far that is from `rate`."""
+    modes, recurrence, _, first, shapes = run
     window = _window(modes, recurrence, first)
     per_step, gathered, _ = _rounding(modes, recurrence, first + WINDOW)
+    if shapes is not None:
+        window, per_step = window @ shapes.T, per_step * trees.norm(shapes)
+        gathered = jnp.full_like(gathered, gathered.max())
     size, dim = trees.norm(window[0]), window.shape[1]
     noise = per_step + modes.epsilon * size
     typical = noise / 2 * jnp.sqrt((1 + abs(recurrence.gain * modes.eigenvalues) * gathered) / dim)
@@ -116,6 +143,7 @@ def _rate_slack(modes: Modes, recurrence: Recurrence, rate: Array, first: Array)
     left = errors_after(recurrence, modes.eigenvalues, modes.gradient, first)
     travelled = trees.norm(_scaled(modes.gradient - left, 1 / modes.eigenvalues))
     least = modes.epsilon * jnp.nan_to_num(abs(travelled - modes.start_norm), posinf=0) / 2
+    least = least if shapes is None else jnp.zeros_like(least)
     choices = [exact.best(level, leeway) for level in (least, noise) for leeway in (0.5, 2)]
     choices += list(jax.vmap(Fit.best, (0, None))(fits, noise))
     errors = abs(jnp.stack(fits.estimates) - rate).max(axis=1)
@@ -127,7 +155,8 @@ def _rate_slack(modes: Modes, recurrence: Recurrence, rate: Array, first: Array)
     )
 
 
-def _expect(modes: Modes, recurrence: Recurrence, steps: Array, rate_step: Array) -> Expectation:
+def _expect(run: Facts) -> Expectation:
+    modes, recurrence = run[:2]
     _, _, discriminant, factors = roots(recurrence, modes.eigenvalues)
     present = modes.gradient != 0
     rate = jnp.max(jnp.where(present, factors, 0))
@@ -136,10 +165,10 @@ def _expect(modes: Modes, recurrence: Recurrence, steps: Array, rate_step: Array
     rounding = jnp.max(jnp.where(present, nudged, 0)) - rate
     # Rounding may seed an absent mode that then outgrows the rest.
     overtaken = modes.coupled & (jnp.max(factors) > jnp.maximum(rate, 1))
-    slack = jnp.where(overtaken, jnp.inf, _rate_slack(modes, recurrence, rate, rate_step))
-    norm, norm_slack, overflows = _gradient_norm(modes, recurrence, steps)
+    slack = jnp.where(overtaken, jnp.inf, _rate_slack(run, rate))
+    norm, norm_slack, overflows = _gradient_norm(run)
     return Expectation(norm, norm_slack, overflows, rate, rounding, slack)
 
 
 expect = jax.jit(jax.vmap(_expect))
-"""An `Expectation` for each run, from its modes, recurrence, last step and `rate_step`."""
+"""An `Expectation` for each run, from its `Facts`."""

@@ -11,7 +11,10 @@ import numpy as np
 
 from jaxgd import checks
 from jaxgd.methods.base import Method, Recurrence
-from jaxgd.trees import Scalar
+from jaxgd.problems.base import Problem
+from jaxgd.problems.quadratic import ConstantHessian
+from jaxgd.theory.spectra import spectrum
+from jaxgd.trees import Params, Scalar
 
 
 def namespace(*values: Any) -> Any:
@@ -48,7 +51,7 @@ class Roots(NamedTuple):
 @np.errstate(all="ignore")
 def roots(recurrence: Recurrence, eigenvalues: Any) -> Roots:
     xp = namespace(recurrence, eigenvalues)
-    gain, momentum, lag = (xp.asarray(number, float) for number in recurrence)
+    gain, momentum, lag = (xp.asarray(number, float) for number in recurrence[:3])
     pull, drag = gain * eigenvalues, lag * eigenvalues
     s, p = 1 + momentum - pull, momentum - drag
     if xp is np and not p.any():  # gradient descent, at a tenth of the cost
@@ -75,15 +78,23 @@ def mode_factors(method: Method, eigenvalues: Any) -> Any:
     return roots(recurrence_of(method), as_eigenvalues(eigenvalues)).larger
 
 
-def predict_rate(method: Method, eigenvalues: Any) -> Any:
+def predict_rate(method: Method, eigenvalues: Any, *, at: Params = None) -> Any:
     """The asymptotic contraction factor ρ on a quadratic with these Hessian eigenvalues.
 
     Only the least and the greatest matter. Works under `jit`, `vmap` and `grad`.
+
+    Given a problem in place of the eigenvalues, it takes those of its Hessian, with the method's
+    preconditioner. At a minimiser `at` of a function that is not quadratic, that is the local rate.
 
     >>> import jaxgd
     >>> print(f"{jaxgd.predict_rate(jaxgd.gd(0.4), [1, 4]):.3f}")
     0.600
     """
+    if isinstance(eigenvalues, Problem):
+        recurrence_of(method)
+        if at is None and not isinstance(eigenvalues, ConstantHessian):
+            raise ValueError("at is needed: the rate depends on the Hessian at the minimiser")
+        eigenvalues = spectrum(eigenvalues, at, preconditioner=method.preconditioner()).eigenvalues
     return mode_factors(method, eigenvalues).max()
 
 
@@ -108,7 +119,7 @@ def max_stable_curvature(method: Method) -> Any:
 
 
 def stable_curvature(recurrence: Recurrence) -> Any:
-    gain, momentum, lag = recurrence
+    gain, momentum, lag, _ = recurrence
     xp = namespace(recurrence)
     # Stable means 1 − s + p > 0, 1 + s + p > 0 and p < 1.
     stable = (gain > lag) & (gain > -lag) & (abs(momentum) < 1)

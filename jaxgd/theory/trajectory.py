@@ -18,14 +18,25 @@ _LONGEST_FORECAST = 2**31 - 1
 def first_state(recurrence: Recurrence, eigenvalues: Array) -> tuple[Array, Array]:
     """The error after one step from a unit error, and the change that led to it."""
     change = -recurrence.gain * eigenvalues
+    change = jnp.where(recurrence.chebyshev == 1, (change + recurrence.momentum - 1) / 2, change)
     return 1 + change, change
+
+
+def weight_at(recurrence: Recurrence, steps: Array) -> Array:
+    """What turns a state into an error.
+
+    Chebyshev's error is Tₖ(t)/Tₖ(σ). Times qᵏ, the numerator obeys the limiting recurrence and
+    the denominator is (1 + q²ᵏ)/2.
+    """
+    momentum = jnp.asarray(recurrence.momentum, float)
+    return jnp.where(recurrence.chebyshev == 1, 2 / (1 + momentum ** steps.astype(float)), 1)
 
 
 def next_state(
     recurrence: Recurrence, eigenvalues: Array, error: Array, change: Array
 ) -> tuple[Array, Array]:
     """Any step but the first."""
-    gain, momentum, lag = recurrence
+    gain, momentum, lag, _ = recurrence
     change = (momentum - lag * eigenvalues) * change - (gain - lag) * eigenvalues * error
     return error + change, change
 
@@ -49,7 +60,8 @@ def state_after(recurrence: Recurrence, eigenvalues: Array, steps: Array) -> tup
 
 def errors_after(recurrence: Recurrence, eigenvalues: Array, start: Array, steps: Array) -> Array:
     """Each mode of `start` after `steps` steps. An absent mode stays absent, however unstable."""
-    factor = jnp.where(steps == 0, 1, state_after(recurrence, eigenvalues, steps)[0])
+    factor = weight_at(recurrence, steps) * state_after(recurrence, eigenvalues, steps)[0]
+    factor = jnp.where(steps == 0, 1, factor)
     return jnp.where(start == 0, 0, start * factor)
 
 
@@ -133,6 +145,7 @@ def _forecast(
     # Bisection finds some crossing, but the error may dip below the tolerance sooner.
     def searching(carry: Any) -> Array:
         steps, (error, _) = carry
+        error *= weight_at(recurrence, steps)
         growing = measure(jnp.where(growth, start * error, 0)) > 1e6 * measure(start)
         return (steps < jnp.minimum(crossing, _LONGEST_WALK)) & ~reached(start * error) & ~growing
 
@@ -142,5 +155,6 @@ def _forecast(
     growth = (start != 0) & (roots(recurrence, eigenvalues).larger > 1)
     first = (jnp.int32(1), first_state(recurrence, eigenvalues))
     steps, (error, _) = lax.while_loop(searching, walk, first)
+    error *= weight_at(recurrence, steps)
     steps = jnp.where(reached(start), 0, jnp.where(reached(start * error), steps, crossing))
     return jnp.where(steps == _LONGEST_FORECAST, jnp.inf, steps.astype(float))

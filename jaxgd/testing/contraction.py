@@ -1,25 +1,22 @@
-"""Assertions that a run did what theory says it must."""
+"""Measured contraction against the prediction from eigenvalues."""
 
 import dataclasses
 import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
-import chex
-import jax
 import numpy as np
 import xarray as xr
 
 from jaxgd import checks
-from jaxgd.methods.base import Method, Recurrence
-from jaxgd.problems.base import Modes, Problem
+from jaxgd.methods.base import Method
+from jaxgd.problems.base import Problem
 from jaxgd.solver.solution import Solution
-from jaxgd.sweeps.dataset import MEASURED, MODE_VARIABLES, RECURRENCE_VARIABLES
-from jaxgd.theory.expectation import Expectation, expect
+from jaxgd.testing.records import as_dataset, expectations, flat
+from jaxgd.testing.verdicts import assert_within_slack, fail_as_empty
 
 Claim: TypeAlias = float | np.ndarray | xr.DataArray | Callable[..., Any] | None
 
-_NUMBERS_AT_A_TIME = 2**15
 _CELLS_SHOWN = 5
 
 
@@ -97,20 +94,17 @@ def assert_contraction(
     checked 1 of 1 runs, and the rate of 1
     """
     rtol = checks.at_least("rtol", rtol, 0)
-    runs = _as_dataset(runs, problem, method)
+    runs = as_dataset(runs, problem, method)
     cells = runs["steps"]
-    rate, real = _flat(runs["rate"], cells), cells.notnull().values.ravel()  # `where` leaves NaN
+    rate, real = flat(runs["rate"], cells), cells.notnull().values.ravel()  # `where` leaves NaN
     if np.isnan(rate[real]).all():
-        _fail(
-            "nothing could be checked: "
-            + ("every rate is NaN" if real.any() else "there are no runs")
-        )
+        fail_as_empty("every rate is NaN" if real.any() else "there are no runs")
 
-    theory = _expectation(runs, cells)
-    predicted = _flat(runs["predicted_rate"], cells) if "predicted_rate" in runs else theory.rate
+    theory = expectations(runs, cells)
+    predicted = flat(runs["predicted_rate"], cells) if "predicted_rate" in runs else theory.rate
     verified, settled = np.isfinite(theory.grad_norm_slack), np.isfinite(theory.rate_slack)
     margin = theory.rate_slack + theory.rate_rounding
-    grad_norm = _flat(runs["grad_norm"], cells)
+    grad_norm = flat(runs["grad_norm"], cells)
     grad_norm = np.where(theory.overflows == 1, np.fmin(grad_norm, theory.grad_norm), grad_norm)
     comparisons = [
         _Comparison(
@@ -136,88 +130,18 @@ def assert_contraction(
 
     report = Checked(int(real.sum()), int((verified | measured).sum()), int(measured.sum()))
     if not report.checked:
-        _fail(
-            "nothing could be checked: theory needs a quadratic problem, a method with a "
+        fail_as_empty(
+            "theory needs a quadratic problem, a method with a "
             "recurrence and a run that rounding does not swamp. Pass expected= or at_most=, or "
             "problem= and method= for a solution that came out of jit or vmap"
         )
     misses = np.stack([comparison.misses() for comparison in comparisons])
-    _assert_within_slack(misses, _failures(comparisons, misses, cells, report))
+    assert_within_slack(misses, _failures(comparisons, misses, cells, report))
     return report
-
-
-def _assert_within_slack(misses: np.ndarray, message: str) -> None:
-    worst = float(misses.max())
-    chex.assert_scalar_in(worst, 0, 1, custom_message=message, include_default_message=False)
-
-
-def _fail(message: str) -> None:
-    _assert_within_slack(np.array(np.inf), message)
 
 
 def _slack(chosen: np.ndarray, wanted: np.ndarray, rtol: float, margin: Any) -> np.ndarray:
     return np.where(chosen, rtol * np.abs(1 - wanted) + margin, np.inf)
-
-
-def _flat(variable: xr.DataArray, cells: xr.DataArray) -> np.ndarray:
-    return variable.variable.set_dims(dict(cells.sizes)).values.ravel()
-
-
-def _as_dataset(runs: Any, problem: Problem | None, method: Method | None) -> xr.Dataset:
-    if isinstance(runs, xr.Dataset):
-        if missing := [name for name in ("steps", "grad_norm", "rate") if name not in runs]:
-            raise ValueError(f"runs has no {missing[0]!r}: pass a result of jaxgd.sweep")
-        return runs
-    if not isinstance(runs, Solution):
-        raise TypeError(
-            f"runs must come from jaxgd.sweep or jaxgd.solve, not {type(runs).__name__}"
-        )
-    if checks.is_traced(runs):
-        raise TypeError("runs is traced: call assert_contraction outside jit and vmap")
-    dims = [f"run_{axis}" for axis in range(np.ndim(runs.steps))]
-    dataset = xr.Dataset({name: (dims, np.asarray(getattr(runs, name))) for name in MEASURED})
-    own_problem, own_method = runs.origin or (None, None)
-    problem, method = problem or own_problem, method or own_method
-    recurrence = method.recurrence() if isinstance(method, Method) else None
-    basis = None if problem is None or recurrence is None else problem.eigenbasis()
-    if basis is not None and recurrence is not None:
-        for name, values in zip(MODE_VARIABLES, basis.modes, strict=True):
-            dataset[name] = (["mode"] * np.ndim(values), np.asarray(values))
-        for name, values in zip(RECURRENCE_VARIABLES, recurrence, strict=True):
-            dataset[name] = (dims, np.broadcast_to(values, np.shape(runs.steps)))
-    return dataset
-
-
-def _expectation(runs: xr.Dataset, cells: xr.DataArray) -> Expectation:
-    """Theory for every run, in float64 and a few thousand modes at a time."""
-    result = Expectation(*np.full((len(Expectation._fields), cells.size), np.inf))
-    if not all(name in runs for name in (*MODE_VARIABLES, *RECURRENCE_VARIABLES, "rate_step")):
-        return result
-    per_mode = [runs[name].transpose(..., "mode") for name in MODE_VARIABLES[:2]]
-    layout = per_mode[0].isel(mode=0)
-    rows = _flat(layout.copy(data=np.arange(layout.size).reshape(layout.shape)), cells)
-    eigenvalues, gradient = (v.values.reshape(layout.size, -1).astype(float) for v in per_mode)
-    scalars = [
-        _flat(runs[name], cells).astype(float)
-        for name in (*MODE_VARIABLES[2:], *RECURRENCE_VARIABLES)
-    ]
-    steps, rate_step = (_flat(runs[name], cells) for name in ("steps", "rate_step"))
-    known = np.flatnonzero(np.isfinite([*scalars, steps]).all(axis=0))
-
-    size = max(1, min(_NUMBERS_AT_A_TIME // gradient.shape[1], 1 << (len(known) - 1).bit_length()))
-    device = jax.devices("cpu")[0] if jax.default_backend() == "tpu" else None  # it lacks float64
-    with jax.enable_x64(True), jax.default_device(device):
-        for first in range(0, len(known), size):
-            chosen = np.resize(known[first : first + size], size)
-            # Problems of fewer unknowns are padded with NaN.
-            spectrum = [np.nan_to_num(table[rows[chosen]]) for table in (eigenvalues, gradient)]
-            modes = Modes._make(spectrum + [column[chosen] for column in scalars[:-3]])
-            modes = modes._replace(coupled=modes.coupled > 0)
-            recurrence = Recurrence(*(column[chosen] for column in scalars[-3:]))
-            counts = (column[chosen].astype(np.int64) for column in (steps, rate_step))
-            for column, values in zip(result, expect(modes, recurrence, *counts), strict=True):
-                column[chosen] = values
-    return result
 
 
 def _claimed(name: str, claim: Any, runs: xr.Dataset, cells: xr.DataArray) -> np.ndarray:
@@ -230,7 +154,7 @@ def _claimed(name: str, claim: Any, runs: xr.Dataset, cells: xr.DataArray) -> np
         claim = xr.apply_ufunc(fn, *(runs[n] for n in names)) if names else claim()
     try:
         if isinstance(claim, xr.DataArray):
-            return _flat(xr.align(cells, claim, join="left")[1], cells).astype(float)
+            return flat(xr.align(cells, claim, join="left")[1], cells).astype(float)
         return np.broadcast_to(np.asarray(claim, float), cells.shape).ravel()
     except ValueError as error:
         raise ValueError(f"{name} does not fit the runs, {dict(cells.sizes)}: {error}") from None

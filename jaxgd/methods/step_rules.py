@@ -1,0 +1,146 @@
+"""What `step_size` may be, and the rules that need no search."""
+
+import abc
+from functools import partial
+from typing import Any, ClassVar, NamedTuple, TypeAlias
+
+import equinox as eqx
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from jaxgd import checks, trees
+from jaxgd.methods.base import Step, Trials
+from jaxgd.methods.paths import Path, Ray
+from jaxgd.oracle import Evaluation
+from jaxgd.trees import Params, Scalar
+
+
+class Choice(NamedTuple):
+    """A step size, with the rule's next state and what a `Step` passes on."""
+
+    size: Any
+    state: Any = ()
+    failed: Array | None = None
+    evaluation: Evaluation | None = None
+    trials: Trials | None = None
+
+    def as_step(self, state: Any, increment: Params = None, point: Params = None) -> Step:
+        return Step(increment, state, point, self.failed, self.evaluation, self.trials)
+
+    def along(self, ray: Ray, state: Any) -> Step:
+        point, change = ray.trial(self.size)
+        if ray.oracle.constraint is None:
+            return self.as_step(state, increment=change)
+        return self.as_step(state, point=point)
+
+
+class StepRule(eqx.Module):
+    """Chooses a size at every step.
+
+    Attributes:
+        adaptive: it looks at the function, and so needs a path that leads downhill.
+    """
+
+    adaptive: ClassVar[bool] = True
+
+    def init(self, x: Params) -> Any:
+        return ()
+
+    @abc.abstractmethod
+    def choose(self, path: Path, state: Any) -> Choice: ...
+
+
+StepSize: TypeAlias = Scalar | StepRule
+
+
+class Constant(StepRule):
+    size: Scalar
+
+    adaptive: ClassVar[bool] = False
+
+    def choose(self, path: Path, state: Any) -> Choice:
+        return Choice(self.size)
+
+
+class Schedule(StepRule):
+    at: optax.Schedule = eqx.field(static=True)
+
+    adaptive: ClassVar[bool] = False
+
+    def init(self, x: Params) -> Array:
+        return jnp.int32(0)
+
+    def choose(self, path: Path, state: Array) -> Choice:
+        return Choice(self.at(state), optax.safe_increment(state))
+
+
+def as_step_size(step_size: Any) -> StepSize:
+    """A number stays a bare leaf; an optax schedule becomes a rule."""
+    if isinstance(step_size, StepRule):
+        return step_size
+    if isinstance(step_size, type):
+        raise TypeError(f"step_size is the class {step_size.__name__}; call it to make a rule")
+    return Schedule(step_size) if callable(step_size) else checks.scalar("step_size", step_size)
+
+
+def rule(step_size: StepSize) -> StepRule:
+    return step_size if isinstance(step_size, StepRule) else Constant(step_size)
+
+
+def is_constant(step_size: StepSize) -> bool:
+    return not isinstance(step_size, StepRule)
+
+
+class Polyak(StepRule):
+    """Polyak's step for a convex function with known minimum: α = scale·(f − f*)/‖g‖².
+
+    The distance to every minimiser shrinks at each step, on non-smooth functions too. At or
+    below `f_min`, and where the gradient vanishes, the step is zero.
+
+    >>> import jaxgd
+    >>> print(jaxgd.solve(lambda x: abs(x - 3), jaxgd.gd(jaxgd.polyak(0)), x0=1.0, steps=1).x)
+    3.0
+    """
+
+    f_min: Scalar = eqx.field(default=0.0, converter=partial(checks.scalar, "f_min"))
+    scale: Scalar = eqx.field(default=1.0, converter=partial(checks.scalar, "scale"))
+
+    def choose(self, path: Path, state: Any) -> Choice:
+        value = path.oracle.value
+        f_min, scale = (jnp.asarray(n, jnp.result_type(value)) for n in (self.f_min, self.scale))
+        return Choice(path.polyak_size(scale * jnp.maximum(value - f_min, 0)))
+
+
+class ExactStep(StepRule):
+    """The step to the lowest point of a quadratic along the direction d: α = gᵀd/dᵀHd.
+
+    With gradient descent the gap shrinks by at least ((κ − 1)/(κ + 1))² a step. It fails where
+    the curvature is not positive.
+
+    >>> import jaxgd
+    >>> print(jaxgd.solve(jaxgd.quadratic([4], [8]), jaxgd.gd(jaxgd.exact_step()), steps=1).x)
+    [2.]
+    """
+
+    def choose(self, path: Path, state: Any) -> Choice:
+        if not isinstance(path, Ray) or path.oracle.constraint is not None:
+            raise ValueError("exact_step needs a straight path: use backtracking() or doubling()")
+        length = trees.norm(path.direction)
+        unit = trees.scale(1 / jnp.where(length > 0, length, 1), path.direction)
+        curvature = trees.dot(unit, path.oracle.function.hvp(path.x, unit))
+        size = trees.dot(path.oracle.true_grad, unit) / curvature / length
+        return Choice(jnp.where(curvature > 0, size, 0), failed=(curvature <= 0) & (length > 0))
+
+
+def horizon_step(R: Scalar, G: Scalar, T: int) -> Scalar:
+    """R/(G√T): with it, T steps of `averaged(gd(...))` leave a gap of at most RG/√T.
+
+    That holds on any convex function with ‖x₀ − x*‖ ≤ R and subgradients of norm at most G.
+    """
+    R, G = checks.at_least("R", R, 0), checks.at_least("G", G, 0, strictly=True)
+    return R / (G * checks.whole_number("T", T, 1) ** 0.5)
+
+
+polyak = Polyak
+exact_step = ExactStep

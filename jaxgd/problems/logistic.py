@@ -1,0 +1,121 @@
+"""Logistic regression."""
+
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxgd import checks, trees
+from jaxgd.oracle import Evaluation
+from jaxgd.problems import data
+from jaxgd.problems.base import Attainment
+from jaxgd.problems.least_squares import design_matrix, ridge_weights
+from jaxgd.problems.matrices import matmul
+from jaxgd.problems.vector import VectorProblem, start_vector
+from jaxgd.trees import Scalar
+
+
+class Logistic(VectorProblem):
+    """See `logistic`."""
+
+    signs: Array
+    ridge: Array
+
+    may_lack_minimiser: ClassVar[bool] = True
+
+    def margins(self, x: Array) -> Array:
+        return self.signs * self.matrix.times(x)
+
+    def evaluate(self, x: Array) -> Evaluation:
+        margins = self.margins(x)
+        loss = jnp.mean(jax.nn.softplus(-margins)) + jnp.sum(self.ridge * x**2) / 2
+        slopes = -self.signs * jax.nn.sigmoid(-margins) / len(margins)
+        return Evaluation(loss, self.matrix.transposed_times(slopes) + self.ridge * x)
+
+    def _weights(self, x: Array) -> Array:
+        margins = self.margins(x)
+        return jax.nn.sigmoid(margins) * jax.nn.sigmoid(-margins) / len(margins)
+
+    def hvp(self, x: Array, v: Array) -> Array:
+        return (
+            self.matrix.transposed_times(self._weights(x) * self.matrix.times(v)) + self.ridge * v
+        )
+
+    def hessian(self, x: Array) -> Array:
+        X = self.matrix.dense()
+        return matmul(X.T, self._weights(x)[:, None] * X) + jnp.diag(self.ridge)
+
+    def hessian_diagonal(self, x: Array) -> Array:
+        return self.matrix.column_squares(self._weights(x)) + self.ridge
+
+    def smoothness(self) -> Array:
+        """L: the largest eigenvalue of XᵀX/4N plus the ridge, which is the Hessian at zero."""
+        return jnp.linalg.eigvalsh(self.hessian(jnp.zeros_like(self.x0)))[-1]
+
+    def attainment(self, x: Array, grad: Array, wanted: Array) -> Attainment:
+        """Read from how a Newton step would change the margins.
+
+        If it raises none by as much as 1, the weights it leaves on the rows are positive and
+        balance, which rules out separation. If it lowers none, it is a separating direction.
+        """
+        penalised = jnp.any(self.ridge > 0)
+        step, complete = self.correction(x, grad, jnp.where(wanted & ~penalised, jnp.inf, -1))
+        gains = -self.margins(step)
+        rounding = trees.epsilon(x) ** 0.5 * trees.norm(step) * self.matrix.row_norms()
+        separable = jnp.all(self.margins(x) > 0) | (
+            jnp.all(gains >= -rounding) & (gains.max() > 0.5)
+        )
+        exists = complete & (gains.max() < 0.5) & ~separable
+        return Attainment(penalised | exists, wanted & ~penalised & separable)
+
+
+def _signs(y: Any, rows: int, dtype: np.dtype) -> Array:
+    if checks.is_traced(y):
+        y = jnp.asarray(y)
+        return data.real_vector("y", jnp.where(y == y.max(), 1, -1), rows, dtype)
+    y = np.asarray(y)
+    if y.dtype.kind == "f":
+        checks.finite("y", y)
+    try:
+        labels = np.unique(y)
+    except TypeError:
+        raise ValueError("y has missing labels, or labels of different types") from None
+    if len(labels) != 2:
+        shown = ", ".join(map(repr, labels[:4].tolist())) + ", ..." * (len(labels) > 4)
+        raise ValueError(f"y must have exactly two labels, but it has {len(labels)}: {shown}")
+    return jnp.asarray(data.real_vector("y", np.where(y == labels[1], 1, -1), rows, dtype))
+
+
+def logistic(
+    X: Any, y: Any, l2: Scalar = 0, intercept: bool = False, *, x0: Any = None
+) -> Logistic:
+    """The mean cross-entropy of a linear classifier, plus l2‖w‖²/2. It is stable at any margin.
+
+    Without a penalty, data that a plane separates has no minimiser. A run then never converges,
+    and its message says why.
+
+    Args:
+        X: dense or sparse, a row per sample.
+        y: any two labels; the larger is the positive class.
+        l2: the ridge penalty.
+        intercept: adds a last entry to w, which is not penalised.
+        x0: zero by default.
+
+    >>> import jaxgd
+    >>> problem = jaxgd.logistic([[1], [1], [1], [1]], ["yes", "yes", "yes", "no"])
+    >>> print(f"{jnp.exp(jaxgd.solve(problem).x[0]):.3f}")
+    3.000
+    """
+    dtype = data.common_dtype(X, x0)
+    X = design_matrix(X, dtype, intercept)
+    rows, dim = X.shape
+    return Logistic(
+        x0=start_vector("x0", x0, dim, dtype),
+        matrix=data.on_device(X),
+        signs=_signs(y, rows, dtype),
+        ridge=ridge_weights(l2, dim, dtype, intercept),
+        start_given=x0 is not None,
+        intercept=bool(intercept),
+    )

@@ -1,0 +1,46 @@
+"""What problems share whose unknown is one vector and whose data is one matrix."""
+
+from typing import Any, Self
+
+import equinox as eqx
+import numpy as np
+from jax import Array
+
+from jaxgd.problems import data
+from jaxgd.problems.base import Problem
+from jaxgd.problems.matrices import Matrix, Units
+
+
+def start_vector(name: str, x: Any, dim: int, dtype: np.dtype) -> Array:
+    """Zero by default. A start that is not finite is a status, not an error."""
+    x = np.zeros(dim, dtype) if x is None else x
+    return data.own_copy(data.real_vector(name, x, dim, dtype, finite=False))
+
+
+class VectorProblem(Problem):
+    """
+    Attributes:
+        intercept: the last column of the data is all ones.
+        units: the change of variables that `standardize` made, if any.
+    """
+
+    matrix: Matrix
+    intercept: bool = eqx.field(default=False, kw_only=True, static=True)
+    units: Units | None = eqx.field(default=None, kw_only=True)
+
+    def value(self, x: Array) -> Array:
+        return self.evaluate(x).value
+
+    def params(self, x: Any) -> Array:
+        x = start_vector("x", x, self.x0.size, self.x0.dtype)
+        return x if self.units is None else self.units.standard(x)
+
+    @property
+    def start(self) -> Array:
+        return self.x0 if self.units is None else self.units.standard(self.x0)
+
+    def reported(self, params: Array) -> Array:
+        return params if self.units is None else self.units.original(params)
+
+    def starting_at(self, x0: Any) -> Self:
+        return super().starting_at(start_vector("x0", x0, self.x0.size, self.x0.dtype))

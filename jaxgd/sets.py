@@ -1,0 +1,188 @@
+"""Closed convex sets for `projected`. Norms and sums run over all leaves of a pytree."""
+
+import abc
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+from jax.flatten_util import ravel_pytree
+
+from jaxgd import checks, trees
+from jaxgd.krylov import Correction, conjugate_gradients
+from jaxgd.trees import Params, Scalar
+
+__all__ = ["Constraint", "ball", "box", "custom", "l1_ball", "non_negative", "simplex"]
+
+
+class Constraint(eqx.Module):
+    """A closed convex set. Calling it projects."""
+
+    @abc.abstractmethod
+    def __call__(self, x: Params) -> Params:
+        """The nearest point of the set."""
+
+    def _extent(self, x: Params) -> Scalar:
+        """A length on the scale of the set."""
+        length = trees.norm(x)
+        return jnp.where(length > 0, length, 1)
+
+    def _probe(self, x: Params, grad: Params) -> tuple[Params, Array]:
+        """A point x − t·g and its t, which makes it independent of the scale of the loss."""
+        length = trees.norm(grad)
+        t = self._extent(x) / jnp.where(length > 0, length, 1)
+        return trees.add_scaled(x, -t, grad), t
+
+    def stationarity(self, x: Params, grad: Params) -> Params:
+        """The part of the gradient that the set does not block. It vanishes at a minimiser."""
+        outside, t = self._probe(x, grad)
+        free = trees.scale(1 / t, optax.tree.sub(x, self(outside)))
+        return trees.where(trees.max_abs(grad) == 0, grad, free)
+
+    def correction(
+        self, x: Params, grad: Params, hvp: Callable[[Params], Params], radius: Scalar
+    ) -> Correction:
+        """The Newton correction along the face of the set that x lies on."""
+        outside, t = self._probe(x, grad)
+        along = jax.linearize(self, outside)[1]
+
+        def reduced(v: Params) -> Params:
+            tangent = along(v)
+            return trees.add_scaled(along(hvp(tangent)), 1 / t, optax.tree.sub(v, tangent))
+
+        return conjugate_gradients(reduced, self.stationarity(x, grad), trees.norm(x), radius)
+
+
+class Separable(Constraint):
+    """A set that bounds each entry on its own."""
+
+    @abc.abstractmethod
+    def blocked(self, x: Params, grad: Params) -> Params:
+        """Which entries a bound holds back."""
+
+    def gaps(self, x: Params) -> Params:
+        """How far a blocked entry is from its bound."""
+        return optax.tree.zeros_like(x)
+
+    def stationarity(self, x: Params, grad: Params) -> Params:
+        return jax.tree.map(jnp.where, self.blocked(x, grad), self.gaps(x), grad)
+
+    def correction(
+        self, x: Params, grad: Params, hvp: Callable[[Params], Params], radius: Scalar
+    ) -> Correction:
+        blocked, zero = self.blocked(x, grad), optax.tree.zeros_like(x)
+
+        def free(v: Params) -> Params:
+            return jax.tree.map(jnp.where, blocked, zero, v)
+
+        found = conjugate_gradients(lambda v: free(hvp(v)), free(grad), trees.norm(x), radius)
+        return found._replace(vector=jax.tree.map(jnp.where, blocked, self.gaps(x), found.vector))
+
+
+class Box(Separable):
+    lower: Any
+    upper: Any
+
+    def _bounds(self, x: Params) -> list[Params]:
+        return [trees.spread("the box's bounds", bound, x) for bound in (self.lower, self.upper)]
+
+    def __call__(self, x: Params) -> Params:
+        return optax.projections.projection_box(x, *self._bounds(x))
+
+    def blocked(self, x: Params, grad: Params) -> Params:
+        def at_bound(x: Array, g: Array, lower: Array, upper: Array) -> Array:
+            return ((x <= lower) & (g > 0)) | ((x >= upper) & (g < 0))
+
+        return jax.tree.map(at_bound, x, grad, *self._bounds(x))
+
+
+def box(lower: Any = -np.inf, upper: Any = np.inf) -> Box:
+    """lower ≤ x ≤ upper. Each bound is a number, an array, or a pytree like x.
+
+    >>> print(box(0, 2)(jnp.array([-1.0, 1.0, 3.0])))
+    [0. 1. 2.]
+    """
+    lower, upper = trees.as_floats(lower), trees.as_floats(upper)
+    if not checks.is_traced(lower, upper):
+        lows, highs = jax.tree.leaves(lower), jax.tree.leaves(upper)
+        count = max(len(lows), len(highs))
+        pairs = zip(lows * (count // len(lows)), highs * (count // len(highs)), strict=False)
+        if not all(np.all(np.less_equal(low, high)) for low, high in pairs):
+            raise ValueError("lower must not exceed upper, and neither may be NaN")
+    return Box(lower, upper)
+
+
+def non_negative() -> Box:
+    """x ≥ 0."""
+    return box(lower=0)
+
+
+class _Sized(Constraint):
+    size: Scalar
+
+    def _extent(self, x: Params) -> Scalar:
+        return jnp.asarray(self.size, trees.real_dtype(x))
+
+
+class Ball(_Sized):
+    def __call__(self, x: Params) -> Params:
+        # optax's version overflows in the squares, and takes the derivative of a norm at zero.
+        radius = self._extent(x)
+        outside = trees.norm(jax.lax.stop_gradient(x)) > radius
+        length = trees.norm(trees.where(outside, x, optax.tree.ones_like(x)))
+        return trees.where(outside, trees.scale(radius / length, x), x)
+
+
+def _onto_simplex(vector: Array, total: Scalar) -> Array:
+    # A shift changes nothing, and without it the large entries swallow the total.
+    total = jnp.asarray(total, vector.dtype)
+    shifted = jnp.maximum(vector - jax.lax.stop_gradient(vector.max()), -2 * total)
+    return optax.projections.projection_simplex(shifted, total)
+
+
+class Simplex(_Sized):
+    def __call__(self, x: Params) -> Params:
+        vector, unravel = ravel_pytree(x)
+        return unravel(_onto_simplex(vector, self.size))
+
+
+class L1Ball(_Sized):
+    def __call__(self, x: Params) -> Params:
+        vector, unravel = ravel_pytree(x)
+        on_surface = jnp.sign(vector) * _onto_simplex(abs(vector), self.size)
+        return unravel(jnp.where(abs(vector).sum() > self._extent(x), on_surface, vector))
+
+
+def ball(radius: Scalar = 1.0) -> Ball:
+    """‖x‖₂ ≤ radius."""
+    return Ball(checks.at_least("radius", radius, 0, strictly=True))
+
+
+def l1_ball(radius: Scalar = 1.0) -> L1Ball:
+    """‖x‖₁ ≤ radius."""
+    return L1Ball(checks.at_least("radius", radius, 0, strictly=True))
+
+
+def simplex(total: Scalar = 1.0) -> Simplex:
+    """x ≥ 0 with Σx = total."""
+    return Simplex(checks.at_least("total", total, 0, strictly=True))
+
+
+class Custom(Constraint):
+    projection: Callable[[Params], Params]
+
+    def __call__(self, x: Params) -> Params:
+        return self.projection(x)
+
+
+def custom(projection: Callable[[Params], Params]) -> Constraint:
+    """The set that a function of yours projects onto, in the Euclidean norm."""
+    if isinstance(projection, Constraint):
+        return projection
+    if not callable(projection):
+        raise TypeError(f"constraint must be one of jaxgd.sets or a function, not {projection!r}")
+    return Custom(trees.as_pytree(projection))

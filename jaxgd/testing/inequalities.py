@@ -1,0 +1,205 @@
+"""Guarantees checked on a run's iterates, whichever optimizer made them.
+
+`iterates` is a `Solution` recorded with `history="x"`, or a pytree like x whose leaves have one
+more axis in front. Each assertion returns how many inequalities it checked.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+from jax.scipy.special import kl_div
+
+from jaxgd import checks, trees
+from jaxgd.methods.mirror import DEFAULT_START, MAX_EXPONENT
+from jaxgd.problems.base import Problem
+from jaxgd.solver.solution import Solution
+from jaxgd.testing.verdicts import assert_within_slack, fail_as_empty
+from jaxgd.trees import Params
+
+_ROUNDING = 64  # epsilons, of the terms of an inequality
+_POWER_STEPS = 100
+
+
+def _check(claim: str, unit: str, left: Any, right: Any, rounding: Any) -> int:
+    """Assert left ≤ right, entry by entry."""
+    left, right, rounding = (
+        np.ravel(a).astype(float) for a in np.broadcast_arrays(left, right, rounding)
+    )
+    if not left.size:
+        fail_as_empty(f"there is no {unit}")
+    with np.errstate(all="ignore"):
+        misses = np.where(
+            left <= right, 0, np.nan_to_num((left - right) / rounding, nan=np.inf, posinf=np.inf)
+        )
+    worst = misses.argmax()
+    message = (
+        f"{claim} fails at {np.sum(misses > 1):,} of {left.size:,} {unit}s; worst is {unit} "
+        f"{worst}, with {left[worst]:.9g} above {right[worst]:.9g}"
+    )
+    assert_within_slack(misses, message)
+    return left.size
+
+
+def _points(problem: Problem, iterates: Any, consecutive: bool = True) -> Params:
+    if isinstance(iterates, Solution):
+        history = iterates.history
+        if "x" not in history or (consecutive and np.any(np.diff(history["step"]) != 1)):
+            raise ValueError('iterates must be recorded at every step: solve with history="x"')
+        count = int(np.sum(history["step"] <= iterates.steps))
+        iterates = jax.tree.map(lambda leaf: leaf[:count], history["x"])
+    return jax.vmap(problem.params)(trees.as_floats(iterates))
+
+
+def _each_step(fn: Callable[..., Any], points: Params, *per_step: Any) -> Any:
+    before, after = (
+        jax.tree.map(lambda leaf, s=s: leaf[s], points) for s in (np.s_[:-1], np.s_[1:])
+    )
+    count = len(jax.tree.leaves(before)[0])
+    columns = [jnp.broadcast_to(jnp.asarray(values), count) for values in per_step]
+    return jax.jit(jax.vmap(fn))(before, after, *columns)
+
+
+def assert_descent_lemma(problem: Problem, iterates: Any, L: float, step_size: Any = None) -> int:
+    """Assert f(x⁺) ≤ f(x) + gᵀ(x⁺ − x) + L‖x⁺ − x‖²/2 at every step.
+
+    With `step_size`, a number or one per step, assert what follows for gradient descent instead:
+    f(x⁺) ≤ f(x) − α(1 − αL/2)‖g‖².
+    """
+    L = checks.at_least("L", L, 0)
+
+    def sides(x: Params, following: Params, alpha: Array) -> tuple[Array, ...]:
+        value, grad = problem.evaluate(x)
+        change = optax.tree.sub(following, x)
+        if step_size is not None:
+            change = trees.scale(-alpha, grad)
+        bound = value + trees.dot(grad, change) + L * trees.dot(change, change) / 2
+        # A value near zero may be the difference of terms as large as L‖x‖².
+        terms = abs(value) + abs(bound) + L * trees.dot(x, x)
+        return problem.value(following), bound, _ROUNDING * trees.epsilon(x) * terms
+
+    found = _each_step(sides, _points(problem, iterates), 0.0 if step_size is None else step_size)
+    return _check(f"the descent lemma with L = {L:g}", "step", *found)
+
+
+def assert_smooth(problem: Problem, L: float, points: Any = None, *, seed: int = 0) -> int:
+    """Assert that no curvature exceeds L, which makes the gradient L-Lipschitz.
+
+    Power iteration finds the greatest curvature at each of `points`, which are given as iterates
+    are: by default the start and 31 random points near and far. The gradients of neighbours in
+    that list are compared too, which shows a kink between them. Sampling can refute L, not prove it.
+    """
+    L = checks.at_least("L", L, 0)
+    start, unravel = trees.ravel_real(problem.start)
+    rng = np.random.default_rng(seed)
+    if points is None:
+        radii = np.r_[0, np.geomspace(1e-2, 10, 31)][:, None] * (1 + float(trees.max_abs(start)))
+        offsets = (radii * rng.normal(size=(32, start.size))).astype(start.dtype)
+        points = jax.vmap(unravel)(start[None] + offsets)
+        inside = np.isfinite(jax.vmap(problem.value)(points))
+        points = jax.tree.map(lambda leaf: leaf[inside], points)
+    else:
+        points = _points(problem, points, consecutive=False)
+    probe, eps = (
+        unravel(jnp.asarray(rng.normal(size=start.size), start.dtype)),
+        trees.epsilon(points),
+    )
+
+    def steepest(x: Params) -> Array:
+        def power(_: int, v: Params) -> Params:
+            length = trees.norm(v)
+            return problem.hvp(x, trees.scale(1 / jnp.where(length > 0, length, 1), v))
+
+        return trees.norm(jax.lax.fori_loop(0, _POWER_STEPS, power, probe))
+
+    def secant(x: Params, y: Params) -> tuple[Array, ...]:
+        g, h = problem.evaluate(x).grad, problem.evaluate(y).grad
+        terms = trees.norm(g) + trees.norm(h) + L * (trees.norm(x) + trees.norm(y))
+        return (
+            trees.norm(optax.tree.sub(g, h)),
+            L * trees.norm(optax.tree.sub(x, y)),
+            _ROUNDING * eps * terms,
+        )
+
+    count = _check(
+        f"curvature ≤ {L:g}", "point", jax.jit(jax.vmap(steepest))(points), L, _ROUNDING * eps * L
+    )
+    if count == 1:
+        return count
+    return count + _check(f"‖g(x) − g(y)‖ ≤ {L:g}·‖x − y‖", "pair", *_each_step(secant, points))
+
+
+def assert_average_gap(
+    problem: Problem,
+    average: Solution | Params,
+    f_min: float,
+    R: float,
+    G: float,
+    T: int | None = None,
+) -> int:
+    """Assert f(x̄) − f* ≤ RG/√T for the mean x̄ of T iterates, as a point or as a `Solution`."""
+    if isinstance(average, Solution):
+        average, T = average.x, int(average.steps) if T is None else T
+    if T is None:
+        raise ValueError("T, the number of iterates in the mean, is needed with a bare point")
+    bound = (
+        checks.at_least("R", R, 0)
+        * checks.at_least("G", G, 0)
+        / checks.whole_number("T", T, 1) ** 0.5
+    )
+    value = problem(average)
+    rounding = _ROUNDING * trees.epsilon(value) * abs(value)
+    return _check("f − f* ≤ RG/√T", "mean", value - f_min, bound, rounding)
+
+
+def assert_bregman_decrease(
+    problem: Problem,
+    iterates: Any,
+    solution: Params,
+    *,
+    f_min: float | None = None,
+    step_size: Any = None,
+    signed: bool = False,
+) -> int:
+    """Assert D(z, x⁺) ≤ D(z, x) − αf at every step, for the relative entropy D.
+
+    Args:
+        problem: a `linear_system`, unless `f_min` is given.
+        iterates: positive, unless `signed`.
+        solution: any z ≥ 0 that solves the problem.
+        f_min: for any smooth convex function; (f − f*)/2 then stands for f.
+        step_size: α, as a number or one per step. By default min(f/‖g‖²ₓ, 1.79/‖g‖∞).
+        signed: the iterates are u − v from `eg_pm`, and z may have either sign.
+    """
+    points, z = _points(problem, iterates), trees.ravel_real(problem.params(solution))[0]
+    if not signed and (z < 0).any():
+        raise ValueError("solution must not be negative; pass signed=True for eg_pm")
+    first = trees.ravel_real(jax.tree.map(lambda leaf: leaf[0], points))[0]
+    product = jnp.where(first == 0, DEFAULT_START**2, 2 * first**2)  # u·v never changes
+
+    def weights(x: Params) -> tuple[Array, Array]:
+        """The weights, and those that they are heading for."""
+        vector = trees.ravel_real(x)[0]
+        if not signed:
+            return vector[None], z[None]
+        larger = (abs(vector) + jnp.sqrt(vector**2 + 4 * product)) / 2
+        pair = jnp.stack([larger, product / larger])
+        return jnp.where(vector[None] >= 0, pair, pair[::-1]), jnp.maximum(jnp.stack([z, -z]), 0)
+
+    def sides(x: Params, following: Params, alpha: Array) -> tuple[Array, ...]:
+        value, grad = problem.evaluate(x)
+        gap, g = value if f_min is None else (value - f_min) / 2, trees.ravel_real(grad)[0]
+        (now, target), (then, _) = weights(x), weights(following)
+        if step_size is None:
+            alpha = jnp.minimum(gap / jnp.sum(now.sum(axis=0) * g**2), MAX_EXPONENT / abs(g).max())
+            alpha = jnp.where((gap > 0) & (abs(g).max() > 0), alpha, 0)
+        before = kl_div(target, now).sum()
+        rounding = _ROUNDING * trees.epsilon(x) * (before + now.sum() + target.sum())
+        return kl_div(target, then).sum(), before - alpha * gap, rounding
+
+    found = _each_step(sides, points, 0.0 if step_size is None else step_size)
+    return _check("D(z, x⁺) ≤ D(z, x) − αf", "step", *found)

@@ -1,0 +1,109 @@
+"""Theory for every run of a Dataset, from what the Dataset itself records."""
+
+from typing import Any
+
+import jax
+import numpy as np
+import xarray as xr
+
+from jaxgd import checks
+from jaxgd.methods.base import Method, Recurrence
+from jaxgd.problems.base import Modes, Problem
+from jaxgd.solver.solution import Solution
+from jaxgd.sweeps.dataset import MEASURED, MODE_VARIABLES, RECURRENCE_VARIABLES, SHAPES_VARIABLE
+from jaxgd.theory.expectation import Expectation, Facts, expect
+from jaxgd.theory.spectra import modes_under
+
+_NUMBERS_AT_A_TIME = 2**15
+
+
+def flat(variable: xr.DataArray, cells: xr.DataArray) -> np.ndarray:
+    """The variable's value in each cell."""
+    return variable.variable.set_dims(dict(cells.sizes)).values.ravel()
+
+
+def as_dataset(runs: Any, problem: Problem | None, method: Method | None) -> xr.Dataset:
+    if isinstance(runs, xr.Dataset):
+        if missing := [name for name in ("steps", "grad_norm", "rate") if name not in runs]:
+            raise ValueError(f"runs has no {missing[0]!r}: pass a result of jaxgd.sweep")
+        return runs
+    if not isinstance(runs, Solution):
+        raise TypeError(
+            f"runs must come from jaxgd.sweep or jaxgd.solve, not {type(runs).__name__}"
+        )
+    if checks.is_traced(runs):
+        raise TypeError("runs is traced: call assert_contraction outside jit and vmap")
+    dims = [f"run_{axis}" for axis in range(np.ndim(runs.steps))]
+    dataset = xr.Dataset({name: (dims, np.asarray(getattr(runs, name))) for name in MEASURED})
+    own_problem, own_method = runs.origin or (None, None)
+    problem, method = problem or own_problem, method or own_method
+    if (
+        problem is None
+        or not isinstance(method, Method)
+        or (recurrence := method.recurrence()) is None
+    ):
+        return dataset
+    modes, shapes = modes_under(problem, method.preconditioner())
+    if modes is None:
+        return dataset
+    for name, values in zip(MODE_VARIABLES, modes, strict=True):
+        dataset[name] = (["mode"] * np.ndim(values), np.asarray(values))
+    for name, values in zip(RECURRENCE_VARIABLES, recurrence, strict=True):
+        dataset[name] = (dims, np.broadcast_to(values, np.shape(runs.steps)))
+    if shapes is not None:
+        dataset[SHAPES_VARIABLE] = (["unknown", "mode"], np.asarray(shapes))
+    return dataset
+
+
+class _Lookup:
+    """A variable's value in chosen cells, without a copy for every cell."""
+
+    def __init__(self, variable: xr.DataArray, cells: xr.DataArray) -> None:
+        inner = [dim for dim in ("unknown", "mode") if dim in variable.dims]
+        variable = variable.transpose(..., *inner)
+        outer = variable.isel(dict.fromkeys(inner, 0))
+        self.rows = flat(outer.copy(data=np.arange(outer.size).reshape(outer.shape)), cells)
+        self.table = variable.values.reshape(outer.size, *variable.shape[outer.ndim :]).astype(
+            float
+        )
+
+    def __call__(self, chosen: Any) -> np.ndarray:
+        return self.table[self.rows[chosen]]
+
+
+def expectations(runs: xr.Dataset, cells: xr.DataArray) -> Expectation:
+    """In float64, a few thousand modes at a time. Where there is no theory, all is infinite."""
+    result = Expectation(*np.full((len(Expectation._fields), cells.size), np.inf))
+    names = [*MODE_VARIABLES, *RECURRENCE_VARIABLES, "steps", "rate_step"]
+    if not all(name in runs for name in names):
+        return result
+    look = {name: _Lookup(runs[name], cells) for name in [*names, SHAPES_VARIABLE] if name in runs}
+    known = np.isfinite([look[name](...) for name in names[2:]]).all(axis=0)
+    shaped = np.zeros_like(known)
+    if SHAPES_VARIABLE in look:
+        shaped = np.isfinite(look[SHAPES_VARIABLE].table[:, 0, 0])[look[SHAPES_VARIABLE].rows]
+
+    def facts(chosen: np.ndarray) -> Facts:
+        # Problems of fewer unknowns are padded with NaN.
+        modes = Modes._make(np.nan_to_num(look[name](chosen)) for name in MODE_VARIABLES)
+        recurrence = Recurrence._make(look[name](chosen) for name in RECURRENCE_VARIABLES)
+        steps, rate_step = (look[name](chosen).astype(np.int64) for name in names[-2:])
+        shapes = None
+        if shaped[chosen[0]]:
+            shapes = look[SHAPES_VARIABLE](chosen)
+            shapes = np.where(np.isnan(shapes), np.eye(*shapes.shape[1:]), shapes)
+        return Facts(
+            modes._replace(coupled=modes.coupled > 0), recurrence, steps, rate_step, shapes
+        )
+
+    device = jax.devices("cpu")[0] if jax.default_backend() == "tpu" else None  # it lacks float64
+    with jax.enable_x64(True), jax.default_device(device):
+        for power, kind in ((1, known & ~shaped), (2, known & shaped)):
+            group = np.flatnonzero(kind)
+            fitting = max(1, _NUMBERS_AT_A_TIME // runs.sizes["mode"] ** power)
+            size = min(fitting, 1 << (len(group) - 1).bit_length())
+            for first in range(0, len(group), size):
+                chosen = np.resize(group[first : first + size], size)
+                for column, values in zip(result, expect(facts(chosen)), strict=True):
+                    column[chosen] = values
+    return result

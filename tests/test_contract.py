@@ -1,0 +1,104 @@
+"""What every method must do. A new method needs one row here."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from numpy.testing import assert_allclose
+
+import jaxgd
+from jaxgd import Status, gd, heavy_ball, sets
+
+# Each row builds a method from one number; 0.3 and 0.4 must both converge.
+METHODS = {
+    "gd": gd,
+    "heavy_ball": lambda a: heavy_ball(a, 0.3),
+    "nesterov": lambda a: jaxgd.nesterov(a, 0.3),
+    "chebyshev": lambda a: jaxgd.chebyshev(a, 3),
+    "schedule": lambda a: gd(lambda count: a * (count + 1.0) / (count + 2.0)),
+    "backtracking": lambda a: gd(jaxgd.backtracking(10 * a)),
+    "backtracking_momentum": lambda a: heavy_ball(jaxgd.backtracking(), a),
+    "doubling": lambda a: gd(jaxgd.doubling(a)),
+    "exact_step": lambda a: jaxgd.nesterov(jaxgd.exact_step(), a),
+    "polyak": lambda a: gd(jaxgd.polyak(0, 3 * a)),
+    "newton": lambda a: jaxgd.newton(jaxgd.backtracking(2.5 * a)),
+    "projected": lambda a: jaxgd.projected(heavy_ball(a, 0.3), sets.ball(3)),
+    "jacobi": lambda a: jaxgd.preconditioned(gd(a), "jacobi"),
+    "averaged": lambda a: jaxgd.averaged(gd(a)),
+    "entropic": lambda a: jaxgd.entropic(jaxgd.polyak(0, 3 * a)),
+    "hadamard": lambda a: jaxgd.hadamard(a / 2),
+    "eg_pm": lambda a: jaxgd.eg_pm(jaxgd.backtracking(a)),
+}
+START = {"w": jnp.array([0.5, 0.25]), "b": jnp.array(0.75)}
+MINIMISER = {"w": [1, 2], "b": 0.5}
+
+
+def loss(p):
+    u, v, w = p["w"][0] - 1, p["w"][1] - 2, p["b"] - 0.5
+    return u**2 + v**2 / 2 + u * v / 2 + w**2
+
+
+def flat(tree):
+    return np.hstack([tree["w"], tree["b"]])
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_solve_sweep_and_optax_take_one_path_to_the_minimiser(name):
+    make, problem, settings = METHODS[name], jaxgd.objective(loss, START), np.array([0.3, 0.4])
+    tol = 1e-3 if name == "averaged" else 1e-7
+    options = {"tol": tol, "history": "x", "max_steps": 5000}
+
+    solutions = jax.jit(jax.vmap(lambda a: jaxgd.solve(problem, make(a), **options)))(settings)
+    assert (solutions.status == Status.CONVERGED).all()
+    for x in np.c_[solutions.x["w"], solutions.x["b"]]:
+        assert_allclose(x, flat(MINIMISER), atol=10 * tol)
+
+    runs = jaxgd.sweep(problem, lambda a: make(a), {"a": settings}, tol=tol, keep_params=True)
+    assert runs.steps.values.tolist() == solutions.steps.tolist()
+    assert_allclose(runs["x.w"], solutions.x["w"], rtol=1e-9)
+
+    optimizer = optax.chain(optax.identity(), make(0.3).as_optax())
+
+    @jax.jit
+    def train(params, state):
+        value, grad = jax.value_and_grad(loss)(params)
+        updates, state = optimizer.update(grad, state, params, value=value, value_fn=loss, other=1)
+        return optax.apply_updates(params, updates), state
+
+    params, state = START, optimizer.init(START)
+    for step in range(1, 6):
+        params, state = train(params, state)
+        expected = jax.tree.map(lambda leaf, step=step: leaf[0, step], solutions.history["x"])
+        assert_allclose(flat(params), flat(expected), rtol=1e-9)
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+@pytest.mark.parametrize("name", METHODS)
+def test_dtypes_are_kept(name, dtype):
+    start = optax.tree.cast(START, dtype)
+
+    def run(a):
+        return jaxgd.solve(lambda p: loss(p).astype(jnp.float32), METHODS[name](a), x0=start).x
+
+    assert {leaf.dtype for leaf in jax.tree.leaves(jax.eval_shape(run, 0.3))} == {jnp.dtype(dtype)}
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_a_step_from_the_minimiser_stays_there(name):
+    x, optimizer = {"w": jnp.array([1.0, 2]), "b": jnp.array(0.5)}, METHODS[name](0.3).as_optax()
+
+    def step(x):
+        return optimizer.update(
+            jax.grad(loss)(x), optimizer.init(x), x, value=loss(x), value_fn=loss
+        )
+
+    assert_allclose(flat(jax.jit(step)(x)[0]), 0, atol=1e-15)
+
+
+def test_optax_is_told_what_a_method_needs():
+    for rule, needed in ((jaxgd.polyak(), "value=loss"), (jaxgd.backtracking(), "value_fn=")):
+        optimizer = gd(rule).as_optax()
+        extra = {"value": 1.0} if needed == "value_fn=" else {}
+        with pytest.raises(ValueError, match=needed):
+            optimizer.update(START, optimizer.init(START), START, **extra)
