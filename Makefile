@@ -2,13 +2,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: sweep test lint bench
+.PHONY: sweep test examples lint bench
 
 sweep: $(VENV)/installed
 	$(BIN)/jaxgd sweep $(ARGS)
 
 test: $(VENV)/installed-test
-	$(BIN)/pytest -q -n auto --maxprocesses 4 $(ARGS)
+	$(BIN)/pytest -q -n auto --maxprocesses 4 -m "not examples" $(ARGS)
+
+examples: $(VENV)/installed-test
+	$(BIN)/pytest -q -n auto --maxprocesses 4 -m examples $(ARGS)
 
 lint: $(VENV)/installed-lint
 	$(BIN)/ruff check .

@@ -6,11 +6,12 @@ import platform
 
 import jax
 
-from benchmarks import sweeps, workloads
+from benchmarks import methods, sweeps, workloads
 
 SUITES = {
     "sweeps": (sweeps.HEADER, lambda: sweeps.rows(workloads.MAIN)),
     "sizes": (sweeps.HEADER, lambda: sweeps.rows(workloads.OTHER_SIZES)),
+    "methods": (methods.HEADER, methods.rows),
 }
 
 

@@ -16,7 +16,7 @@ def landmarks(runs: xr.Dataset, along: str = "step_size") -> xr.Dataset:
 
     Returns:
         `best_step`, `best_rate` and `edge`, from the measured rates alone, and NaN where the
-        grid does not show them. Where theory applies, also `predicted_best_step`,
+        grid does not show them. Where theory applies and the axis is the step size, also `predicted_best_step`,
         `predicted_best_rate` and `predicted_edge`. If a range of steps shares the best rate,
         as with heavy ball, the best step is the middle of it.
     """
@@ -34,7 +34,7 @@ def landmarks(runs: xr.Dataset, along: str = "step_size") -> xr.Dataset:
         vectorize=True,
     )
     marks = dict(zip(names, found, strict=True))
-    if "predicted_rate" in runs:
+    if "predicted_rate" in runs and _is_step_size(runs, along):
         last = runs.isel({along: int(np.nanargmax(runs[along].values))})
         present = last["eigenvalues"].where(last["modal_gradient"] != 0)
         gain, momentum, lag = (last[name] for name in RECURRENCE_VARIABLES[:3])
@@ -50,6 +50,16 @@ def landmarks(runs: xr.Dataset, along: str = "step_size") -> xr.Dataset:
             f"predicted_{n}": v.drop_vars(along) for n, v in zip(names, predicted, strict=True)
         }
     return xr.Dataset(marks)
+
+
+def _is_step_size(runs: xr.Dataset, along: str) -> bool:
+    """Whether the axis scales the step and changes nothing else."""
+    gain, momentum, lag = (runs[name] for name in RECURRENCE_VARIABLES[:3])
+    moving = runs[along].where(runs[along] != 0)
+    for constant in (gain / moving, momentum + 0 * moving, lag / moving):
+        if (constant.max(along) - constant.min(along) > 1e-5 * abs(constant).max(along)).any():
+            return False
+    return along not in runs["eigenvalues"].dims
 
 
 def _found(steps: np.ndarray, rates: np.ndarray) -> tuple[float, float, float]:

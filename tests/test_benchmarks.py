@@ -3,8 +3,6 @@ import pytest
 from benchmarks import workloads
 from benchmarks.contenders import BY_HAND, CONTENDERS, check_agreement
 
-pytestmark = pytest.mark.filterwarnings("ignore:JAXopt is no longer maintained")
-
 
 @pytest.mark.parametrize(
     ("sweep", "peers"),

@@ -50,6 +50,12 @@ def test_matrix(data_folder):
     )
 
 
+def test_every_mode_of_a_symmetric_looking_matrix_counts(capsys):
+    scipy.io.mmwrite("chain.mtx", 2 * np.eye(4) - np.eye(4, k=1) - np.eye(4, k=-1))
+    assert sweep("--matrix", "chain.mtx") == 0
+    assert capsys.readouterr().out.count(f"{1 / (1 + np.cos(np.pi / 5)):.4f}") == 2
+
+
 def test_names_stay_text_and_earlier_results_stay(tmp_path, capsys):
     table = tmp_path / r"[bold]$\oops$.csv"
     table.write_text("x,y\n1,2\n2,3\n4,4\n")

@@ -126,6 +126,15 @@ def test_by_default_a_small_gradient_is_not_enough(form):
     assert solve(problem, gd(1), max_steps=200).status == Status.MAX_STEPS
 
 
+def test_a_distant_start_does_not_loosen_the_default_test(float32):
+    solution = solve(lambda x: (x - 1) ** 2, gd(0.1), x0=1e8)
+    assert (solution.status, solution.x) == (Status.CONVERGED, pytest.approx(1, rel=3e-5))
+
+
+def test_a_gradient_that_underflows_is_not_convergence(float32):
+    assert solve(lambda x: jnp.exp(-x), jaxgd.newton(), x0=0.0).status == Status.STALLED
+
+
 def test_a_start_at_the_solution_converges_at_once():
     A, b = reference.spd_matrix([1, 10, 100]), np.array([1.0, 2, 3])
     solution = solve(jaxgd.quadratic(A, b), gd(0.01), x0=np.linalg.solve(A, b))

@@ -226,6 +226,33 @@ def test_predictions_cover_only_the_modes_present():
     assert (runs.status, runs.predicted_rate) == (Status.CONVERGED, pytest.approx(0.5))
 
 
+def test_a_small_column_is_not_a_flat_direction(float32):
+    u, v = np.random.default_rng(0).normal(size=(2, 200))
+    runs = sweep(jaxgd.least_squares(np.c_[2e6 * u, v], u + 3 * v), gd(2.5e-13), {}, max_steps=200)
+    assert runs.status != Status.CONVERGED
+    assert 1 - runs.predicted_rate < 1e-12
+
+
+def test_rotation_does_not_seed_an_absent_mode():
+    A, b = 2 * np.eye(8) - np.eye(8, k=1) - np.eye(8, k=-1), np.ones(8)
+    runs = sweep(jaxgd.quadratic(A, b), gd(0.55), {}, tol=1e-6)
+    top = np.linalg.eigvalsh(A)[-2]  # the stiffest mode is antisymmetric, and b is symmetric
+    assert (runs.status, runs.predicted_rate) == (Status.CONVERGED, pytest.approx(0.55 * top - 1))
+
+
+def test_landmarks_predict_only_along_a_step_size():
+    grid = {"root": np.linspace(0.1, 2, 200)}
+    runs = sweep(conditioned_quadratic(10, 2), lambda root: gd(root**2), grid, tol=1e-6)
+    marks = jaxgd.landmarks(runs, "root")
+    assert marks.edge == pytest.approx(2**0.5, rel=1e-3)
+    assert "predicted_edge" not in marks
+
+
+def test_a_bad_combination_of_entries_is_refused():
+    with pytest.raises(ValueError, match="kappa must be"):
+        sweep(lambda mu, L: conditioned_quadratic(L / mu), gd(1), {"mu": [1.0, 10], "L": [2.0, 20]})
+
+
 def kappa_map(top=100.0, **options):
     grid = {"kappa": np.geomspace(2, top, 5), "step_size": np.linspace(0.1, 4, 30), "dim": 6}
     method = lambda step_size: heavy_ball(step_size, top / 200)  # noqa: E731

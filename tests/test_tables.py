@@ -26,6 +26,8 @@ def read(tmp_path, text, features=None, decimal=None):
         CLEAN.replace("price", " Price "),
         "Houses, with their price\n\n" + CLEAN,
         "price,,\n" + CLEAN,
+        CLEAN.replace(",", "\t").replace("size", "size (m2, net, inner, est.)"),
+        CLEAN.replace(",", ";").replace("size", "size, m2").replace("age", "age, years"),
         '"size","age","price"\n"1,5","10","100,25"\n"2,5","20","200,5"\n',
     ],
 )

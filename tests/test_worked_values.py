@@ -122,3 +122,19 @@ def test_california_steps(california):
 def test_california_optimal_loss(california, intercept, loss):
     solution = jaxgd.solve(jaxgd.least_squares(*california, intercept=intercept))
     assert (solution.status, round(float(solution.value), 6)) == (Status.CONVERGED, loss)
+
+
+def test_california_standardized(california):
+    X, y = (np.asarray(part) for part in california)
+    raw, with_intercept = (jaxgd.least_squares(X, y, intercept=i) for i in (False, True))
+    assert round(float(jaxgd.spectrum(jaxgd.standardize(raw)).kappa), 1) == 256.5
+    assert round(float(jaxgd.spectrum(raw, preconditioner="jacobi").kappa), 1) == 256.5
+    problem = jaxgd.standardize(with_intercept)
+    spectrum = jaxgd.spectrum(problem)
+    assert_allclose(spectrum.eigenvalues, [0.068827, 0.904573, 1, 1.099406, 1.927193], atol=1e-6)
+    best = jaxgd.tuned(jaxgd.gd, spectrum.min, spectrum.max)
+    assert theory.forecast_steps(best, spectrum.eigenvalues, 1e-3) == 97
+    # The intercept is at its optimum after a few steps; the count is for the four slopes.
+    size = np.linalg.norm(np.linalg.lstsq((X - X.mean(axis=0)) / X.std(axis=0), y)[0])
+    solution = jaxgd.solve(problem, best, until={"distance": 1e-3 * size})
+    assert (solution.steps, round(float(solution.value), 5)) == (94, 0.30793)

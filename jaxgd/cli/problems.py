@@ -28,7 +28,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         "--matrix",
         type=Path,
         metavar="A.mtx",
-        help="½xᵀAx − bᵀx with b = A·1, from a Matrix Market file",
+        help="½xᵀAx − bᵀx with A from a Matrix Market file",
     )
     source.add_argument(
         "--data", type=Path, metavar="TABLE", help="least squares on a CSV or TSV file"
@@ -95,4 +95,6 @@ def _from_matrix(path: Path) -> NamedProblem:
             raise ValueError(f"the matrix must be square, not {rows} × {columns}")
         _check_size(rows)
         A = scipy.io.mmread(path, spmatrix=False)
-        return NamedProblem(quadratic(A, A @ np.ones(rows)), f"{path.name} ({rows} × {rows})")
+        # A minimiser of all ones would miss half the modes of a matrix with a symmetry.
+        b = A @ np.random.default_rng(0).normal(size=rows)
+        return NamedProblem(quadratic(A, b), f"{path.name} ({rows} × {rows})")

@@ -40,13 +40,11 @@ def _cells(line: str, delimiter: str) -> list[str]:
 
 
 def _layouts(lines: list[str]) -> Iterable[_Layout]:
-    """Every line that could be a header. Titles and notes may stand above the real one."""
+    """Every line that could be a header. Titles may stand above it, and names may hold commas."""
     for number, line in enumerate(lines):
-        try:
-            delimiter = csv.Sniffer().sniff(line, _DELIMITERS).delimiter
-        except csv.Error:
-            continue
-        yield _Layout(number, delimiter, _cells(line, delimiter))
+        for delimiter in _DELIMITERS:
+            if delimiter in line:
+                yield _Layout(number, delimiter, _cells(line, delimiter))
 
 
 def _find_header(lines: list[str], target: str) -> _Layout:
@@ -58,7 +56,12 @@ def _find_header(lines: list[str], target: str) -> _Layout:
         return sum(map(bool, layout.names))
 
     naming = [layout for layout in layouts if _key(target) in map(_key, layout.names)]
-    return max(naming or layouts, key=width)
+
+    def fits_next_row(layout: _Layout) -> bool:
+        row = next((line for line in lines[layout.header_line + 1 :] if line.strip()), "")
+        return layout.delimiter in row
+
+    return max(naming or layouts, key=lambda layout: (fits_next_row(layout), width(layout)))
 
 
 def _column(names: list[str], wanted: str) -> int:
@@ -79,7 +82,7 @@ def _decimal_mark(cells: list[str], delimiter: str) -> str:
     telling = [cell for cell in marked if not re.fullmatch(r"[-+]?[1-9]\d{0,2}[.,]\d{3}", cell)]
     if telling:
         return "," if 2 * sum("," in cell for cell in telling) > len(telling) else "."
-    if doubtful := [cell for cell in marked if "," in cell or delimiter == ";"]:
+    if doubtful := [cell for cell in marked if "," in cell or delimiter != ","]:
         raise ValueError(
             f"{doubtful[0]!r} may be a decimal or have a thousands separator; "
             "say which mark is the decimal one with --decimal"

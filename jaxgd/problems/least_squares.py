@@ -1,6 +1,7 @@
 """Linear least squares."""
 
-from typing import Any
+import dataclasses
+from typing import Any, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -14,7 +15,7 @@ from jaxgd.oracle import MAX_FACTORED_DIM, Evaluation
 from jaxgd.problems import data
 from jaxgd.problems.base import MAX_EIGENBASIS_DIM
 from jaxgd.problems.matrices import Dense, Diagonal, matmul
-from jaxgd.problems.quadratic import ROUNDING, ConstantHessian
+from jaxgd.problems.quadratic import ROUNDING, ConstantHessian, Diagonalised
 from jaxgd.problems.vector import start_vector
 from jaxgd.trees import Scalar
 
@@ -34,7 +35,7 @@ class LeastSquares(ConstantHessian):
         grad = self.matrix.transposed_times(residual)
         if self.ridge is None:
             return Evaluation(value, grad)
-        return Evaluation(value + jnp.sum(self.ridge * x**2) / 2, grad + self.ridge * x)
+        return Evaluation(value + jnp.sum(self.ridge * x * x) / 2, grad + self.ridge * x)
 
     def hvp(self, x: Array, v: Array) -> Array:
         product = self.matrix.transposed_times(self.matrix.times(v))
@@ -65,18 +66,27 @@ class LeastSquares(ConstantHessian):
             return super().correction(x, grad, radius)
         return Correction(vector, jnp.asarray(True))
 
-    def diagonalised(self) -> tuple["LeastSquares", Array | None, Array]:
+    def at_rest(self, modes: Array) -> Self:
+        return dataclasses.replace(
+            self, target=jnp.where(modes, self.matrix.times(self.x0), self.target)
+        )
+
+    def diagonalised(self) -> Diagonalised:
         if isinstance(self.matrix, Diagonal):
-            return self, None, trees.max_abs(self.matrix.values) * trees.norm(self.target)
+            return Diagonalised(
+                self, None, trees.max_abs(self.matrix.values) * trees.norm(self.target)
+            )
         matrix, target = self._stacked()
         left, scales, right = jnp.linalg.svd(matrix, full_matrices=False)
         left, scales, vectors = left[:, ::-1], scales[::-1], right[::-1].T
-        scales = jnp.where(scales <= ROUNDING * trees.epsilon(scales) * scales[-1], 0, scales)
+        # Columns that cancel are a flat direction; a column that is merely small is not.
+        uncancelled = jnp.linalg.norm(matmul(abs(matrix), abs(vectors)), axis=0)
+        scales = jnp.where(scales <= ROUNDING * trees.epsilon(scales) * uncancelled, 0, scales)
         reachable = matmul(target, left)
         floor = self.floor + jnp.sum((target - matmul(left, reachable)) ** 2) / 2
         x0, minimiser = self.points_in(vectors)
         diagonal = LeastSquares(x0, Diagonal(scales), reachable, floor, None, minimiser=minimiser)
-        return diagonal, vectors, scales[-1] * trees.norm(target)
+        return Diagonalised(diagonal, vectors, scales[-1] * trees.norm(target), scales / scales[-1])
 
 
 def _scaled_solve(matrix: Array, target: Array) -> Array:

@@ -30,7 +30,7 @@ class Logistic(VectorProblem):
 
     def evaluate(self, x: Array) -> Evaluation:
         margins = self.margins(x)
-        loss = jnp.mean(jax.nn.softplus(-margins)) + jnp.sum(self.ridge * x**2) / 2
+        loss = jnp.mean(jax.nn.softplus(-margins)) + jnp.sum(self.ridge * x * x) / 2
         slopes = -self.signs * jax.nn.sigmoid(-margins) / len(margins)
         return Evaluation(loss, self.matrix.transposed_times(slopes) + self.ridge * x)
 

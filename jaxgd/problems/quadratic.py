@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 from functools import partial
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -59,28 +59,42 @@ class ConstantHessian(VectorProblem):
         ) if known else None
 
     @abc.abstractmethod
-    def diagonalised(self) -> tuple["ConstantHessian", Array | None, Array]:
-        """The diagonal problem, the eigenvectors, and the size of the gradient's constant term."""
+    def diagonalised(self) -> "Diagonalised": ...
+
+    @abc.abstractmethod
+    def at_rest(self, modes: Array) -> Self:
+        """This diagonal problem with no gradient at its start in the chosen modes."""
+
+
+class Diagonalised(NamedTuple):
+    problem: ConstantHessian
+    vectors: Array | None
+    data_norm: Array  # of the gradient's constant term
+    exposure: Scalar = 1  # each mode's share in the rounding error of the gradient
 
 
 @trees.jit
 def _eigenbasis(problem: ConstantHessian) -> Eigenbasis:
-    diagonal, vectors, data_norm = problem.diagonalised()
-    eigenvalues = diagonal.hvp(diagonal.x0, jnp.ones_like(diagonal.x0))
-    gradient = diagonal.evaluate(diagonal.x0).grad
-    modes = modes_of(eigenvalues, gradient, diagonal.x0, data_norm, vectors is not None)
-    if vectors is not None:
-        vectors = jax.vmap(problem.reported, 1, 1)(vectors)
-    return Eigenbasis(diagonal, vectors, modes)
+    diagonal, vectors, data_norm, exposure = problem.diagonalised()
+    x0 = diagonal.start
+    eigenvalues, gradient = diagonal.hvp(x0, jnp.ones_like(x0)), diagonal.evaluate(x0).grad
+    if vectors is None:
+        return Eigenbasis(diagonal, None, modes_of(eigenvalues, gradient, x0, data_norm, None))
+    modes = modes_of(eigenvalues, gradient, x0, data_norm, exposure)
+    # The rotation's rounding must not seed a stiff mode that the start lacks: it could explode.
+    stiff = jnp.abs(eigenvalues) > trees.max_abs(eigenvalues) / 16
+    diagonal = diagonal.at_rest(stiff & (modes.gradient == 0))
+    return Eigenbasis(diagonal, jax.vmap(problem.reported, 1, 1)(vectors), modes)
 
 
 def modes_of(
-    eigenvalues: Array, gradient: Array, start: Array, data_norm: Array, coupled: bool
+    eigenvalues: Array, gradient: Array, start: Array, data_norm: Array, exposure: Scalar | None
 ) -> Modes:
-    """`Modes`, without those that only the rounding of a decomposition put in the gradient."""
+    """`Modes`, less those that only a decomposition's rounding put there; None if none was made."""
     start_norm, eps = trees.norm(start), trees.epsilon(gradient)
-    if coupled:
-        noise = eps * (trees.max_abs(eigenvalues) * start_norm + data_norm)
+    coupled = exposure is not None
+    if exposure is not None:
+        noise = exposure * eps * (trees.max_abs(eigenvalues) * start_norm + data_norm)
         gradient = jnp.where(jnp.abs(gradient) <= ROUNDING * noise, 0, gradient)
     return Modes(eigenvalues, gradient, start_norm, data_norm, eps, coupled)
 
@@ -120,17 +134,23 @@ class Quadratic(ConstantHessian):
         vector = jnp.where(convex, grad / self.matrix.values, 0)
         return Correction(vector, jnp.all(convex | (grad == 0)))
 
-    def diagonalised(self) -> tuple["Quadratic", Array | None, Array]:
+    def at_rest(self, modes: Array) -> Self:
+        return dataclasses.replace(self, b=jnp.where(modes, self.matrix.times(self.x0), self.b))
+
+    def diagonalised(self) -> Diagonalised:
         data_norm = trees.norm(self.b)
         if self.is_diagonal:
-            return self, None, data_norm
-        eigenvalues, vectors = jnp.linalg.eigh(self.matrix.dense())
+            return Diagonalised(self, None, data_norm)
+        A = self.matrix.dense()
+        eigenvalues, vectors = jnp.linalg.eigh(A)
         (x0, minimiser), b = self.points_in(vectors), matmul(self.b, vectors)
         small = ROUNDING * trees.epsilon(b)
-        flat = jnp.abs(eigenvalues) <= small * trees.max_abs(eigenvalues)
+        # An eigenvalue that is small because terms cancel is zero; one that is just small is not.
+        flat = abs(eigenvalues) <= small * jnp.sum(abs(vectors) * matmul(abs(A), abs(vectors)), 0)
         flat &= jnp.abs(b) <= small * data_norm
         eigenvalues, b = jnp.where(flat, 0, eigenvalues), jnp.where(flat, 0, b)
-        return Quadratic(x0, Diagonal(eigenvalues), b, minimiser=minimiser), vectors, data_norm
+        diagonal = Quadratic(x0, Diagonal(eigenvalues), b, minimiser=minimiser)
+        return Diagonalised(diagonal, vectors, data_norm)
 
 
 def quadratic(A: Any, b: Any = None, *, x0: Any = None) -> Quadratic:
@@ -197,6 +217,8 @@ def conditioned_quadratic(
     [0.25 0.5  1.  ]
     """
     kappa = checks.at_least("kappa", kappa, 1)
+    if checks.is_traced(dim):
+        raise TypeError("dim sets a shape and cannot be traced; in a grid, write it as integers")
     dim = checks.whole_number("dim", dim, 1)
     if dim == 1 and not checks.is_traced(kappa) and kappa != 1:
         raise ValueError(f"dim must be at least 2 for kappa = {kappa:g}: one eigenvalue has κ = 1")

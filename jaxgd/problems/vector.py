@@ -1,6 +1,6 @@
 """What problems share whose unknown is one vector and whose data is one matrix."""
 
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import equinox as eqx
 import numpy as np
@@ -27,6 +27,8 @@ class VectorProblem(Problem):
     matrix: Matrix
     intercept: bool = eqx.field(default=False, kw_only=True, static=True)
     units: Units | None = eqx.field(default=None, kw_only=True)
+
+    gradient_shows_all: ClassVar[bool] = True
 
     def value(self, x: Array) -> Array:
         return self.evaluate(x).value

@@ -12,7 +12,7 @@ from jax import Array
 from jaxgd import trees
 from jaxgd.krylov import Correction
 from jaxgd.methods.base import Method, Step, Trials
-from jaxgd.oracle import Evaluation, Oracle
+from jaxgd.oracle import Evaluation, MissingValue, Oracle
 from jaxgd.problems.base import Problem
 from jaxgd.solver.options import Options
 from jaxgd.trees import Params
@@ -43,7 +43,9 @@ class Cursor(NamedTuple):
 
     x: Params
     state: Any
-    evaluation: Evaluation | None  # left out when recomputing it is cheaper than carrying it
+    # Each is left out when working it out on demand is cheaper than carrying it.
+    value: Array | None
+    grad: Params
     extra: Trials | None  # evaluations beyond one a step
     failed: Array | None
 
@@ -72,7 +74,7 @@ class Job(NamedTuple):
         """A fast norm, too low on underflow and infinite on overflow: safe to screen with."""
         return jnp.sqrt(trees.dot(tree, tree, self.total))
 
-    def _step(self, x: Params, state: Any, here: Evaluation) -> Step:
+    def _step(self, x: Params, state: Any, here: Any) -> Step:
         step = self.method.step(x, state, Oracle(here.grad, here.value, self.problem))
         if not isinstance(step, Step) or (step.increment is None) == (step.point is None):
             raise TypeError(
@@ -85,18 +87,31 @@ class Job(NamedTuple):
         x = self.method.start(self.problem.start, self.problem.start_given)
         here = self.problem.evaluate(x)
         state = self.method.init(x, Oracle(here.grad, here.value, self.problem))
-        step = jax.eval_shape(self._step, x, state, here)
-        held = step.evaluation is not None or not self.pace.blocks
+        try:
+            step, reads_value = (
+                jax.eval_shape(self._step, x, state, Evaluation._make([None, here.grad])),
+                False,
+            )
+        except MissingValue:
+            step, reads_value = jax.eval_shape(self._step, x, state, here), True
+        here = trees.cast_like(here, here)
+        carries_grad = step.evaluation is not None or not self.pace.blocks
+        carries_value = carries_grad and (reads_value or not self.problem.gradient_shows_all)
         return Cursor(
             x=x,
             state=jax.tree.map(_settle_dtype, state, step.state),
-            evaluation=trees.cast_like(here, here) if held else None,
+            value=here.value if carries_value else None,
+            grad=here.grad if carries_grad else None,
             extra=None if step.trials is None else Trials(jnp.int32(0), jnp.int32(0)),
             failed=None if step.failed is None or self.options.fixed_length else jnp.asarray(False),
         )
 
     def look(self, cursor: Cursor) -> Evaluation:
-        return self.problem.evaluate(cursor.x) if cursor.evaluation is None else cursor.evaluation
+        """The value and the gradient. Compilation drops whichever is not used."""
+        if cursor.value is not None:
+            return Evaluation(cursor.value, cursor.grad)
+        here = self.problem.evaluate(cursor.x)
+        return here if cursor.grad is None else here._replace(grad=cursor.grad)
 
     def residual(self, cursor: Cursor) -> Params:
         """What must vanish at a solution: the gradient, or what a constraint leaves of it."""
@@ -118,14 +133,17 @@ class Job(NamedTuple):
         else:
             x = trees.cast_like(step.point, cursor.x)
             change = optax.tree.sub(x, cursor.x)
-        evaluation, extra = step.evaluation, None
-        if evaluation is None and cursor.evaluation is not None:
-            evaluation = self.problem.evaluate(x)
-        failed = None if cursor.failed is None else step.failed
-        if step.trials is not None:
+        ahead = cursor._replace(x=x, state=step.state)
+        if cursor.grad is not None:
+            value, grad = step.evaluation or self.problem.evaluate(x)
+            ahead = ahead._replace(grad=grad, value=None if cursor.value is None else value)
+        if cursor.extra is not None:
             saved = int(step.evaluation is not None)
             extra = jax.tree.map(lambda n, more: n + more - saved, cursor.extra, step.trials)
-        return trees.cast_like(Cursor(x, step.state, evaluation, extra, failed), cursor), change
+            ahead = ahead._replace(extra=extra)
+        if cursor.failed is not None:
+            ahead = ahead._replace(failed=step.failed)
+        return trees.cast_like(ahead, cursor), change
 
     def metric(self, name: str, cursor: Cursor, steps: Array) -> Any:
         extra = cursor.extra or Trials()

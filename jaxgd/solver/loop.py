@@ -35,7 +35,7 @@ def advance(lanes: Lanes, run: Run, limit: Array) -> Run:
 
     def go_round(run: Run) -> Run:
         cursor = run.at.cursor
-        plain = cursor.evaluation is None and cursor.failed is None and not lanes.options.until
+        plain = cursor.grad is None and cursor.failed is None and not lanes.options.until
         if lanes.pace.blocks and plain:
             run = _coast(lanes, run, limit)
         return lanes.each(review, _creep(lanes, run, limit))

@@ -72,11 +72,9 @@ class Solution:
             case Status.COMPLETED:
                 return f"Completed {after}{self._trend()}."
             case Status.MAX_STEPS:
-                remedy = (
-                    "Use a smaller step."
-                    if self.rate >= 1
-                    else "Raise max_steps or tune the method."
-                )
+                remedy = "Raise max_steps or tune the method."
+                if self.rate >= 1:
+                    remedy = "Use a smaller step, or check that the function has a minimum."
                 return f"Not converged {after}{self._trend()}. {remedy}"
             case Status.STALLED:
                 return (

@@ -3,6 +3,7 @@
 import functools
 
 import jax.numpy as jnp
+import optax
 from jax import Array
 
 from jaxgd import trees
@@ -25,9 +26,10 @@ def headroom(run: Run, grad_norm: Array) -> Array:
 def needs_review(job: Job, run: Run, at: Mark) -> Array:
     """False only if the run certainly goes on from this point."""
     here = job.look(at.cursor)
-    length = job.length(job.residual(at.cursor))
+    # With no tolerance to meet, the gradient will do: no constraint leaves more than all of it.
+    length = job.length(here.grad if job.options.fixed_length else job.residual(at.cursor))
     alarm = ~(length < run.high) | ((length <= run.low) & _thresholds_met(job, at))
-    if not job.problem.is_diagonal:  # there the gradient alone shows both
+    if not job.problem.gradient_shows_all:
         alarm |= ~jnp.isfinite(here.value) | ~jnp.isfinite(job.length(at.cursor.x))
     return alarm if at.cursor.failed is None else alarm | at.cursor.failed
 
@@ -56,6 +58,8 @@ def review(job: Job, run: Run) -> Run:
     spent = steps >= job.options.max_steps
 
     live = (run.status < 0) & finite & ~diverged
+    if job.options.tests_error:  # one more step, and a gradient that underflows would pass for zero
+        stalled |= (now.grad_norm > 0) & (now.grad_norm < 1e5 * jnp.finfo(now.grad_norm.dtype).tiny)
     before, run = run, run._replace(first=first, latest=now)
     converged, low = _convergence(job, run, live, stalled | spent)
     hopeless = run.hopeless
@@ -113,17 +117,18 @@ def _error_test(job: Job, run: Run, due: Array, ending: Array) -> tuple[Array, A
     """The default test: the Newton correction is negligible beside x.
 
     A run aims for two thirds of the digits, and is let off with half when it can go no further.
-    The term in x₀ gives a scale to a solution at zero.
+    A solution at zero has no digits, so there x₀ gives the scale.
     """
     x, eps = run.at.cursor.x, trees.epsilon(run.at.cursor.x)
     x_norm, start_norm = trees.norm(x), trees.norm(job.problem.start)
-    allowed = jnp.where(
-        ending,
-        eps ** (1 / 2) * x_norm + eps ** (2 / 3) * start_norm,
-        eps ** (2 / 3) * x_norm + eps * start_norm,
-    )
-    correction = job.correction(run.at.cursor, jnp.where(due, allowed, -1))
+    allowed = jnp.where(ending, eps ** (1 / 2), eps ** (2 / 3)) * x_norm
+    widest = allowed + jnp.where(ending, eps ** (2 / 3), eps) * start_norm
+    correction = job.correction(run.at.cursor, jnp.where(due, widest, -1))
     error = trees.norm(correction.vector)
+    at_zero = trees.norm(optax.tree.sub(x, correction.vector)) <= eps ** (2 / 3) * error
+    # At a degenerate minimum, such as that of x⁴, the correction falls short of zero.
+    towards_zero = (error > x_norm / 20) & (x_norm <= eps**1.5 * start_norm)
+    allowed = jnp.where(at_zero | towards_zero | (error > widest), widest, allowed)
     converged = due & correction.complete & (error <= allowed)
     shrink = jnp.where(error > allowed, jnp.clip(allowed / error, 1e-4, 0.5), 0.1)
     return converged, run.latest.grad_norm * shrink

@@ -1,6 +1,7 @@
 """From grid entries to tables of problems and methods."""
 
 import inspect
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -92,8 +93,18 @@ class Builder:
     def _corners(self, settings: dict[str, Any]) -> list[Any]:
         """The objects at the least and the greatest values. Building them validates the axes."""
         values = {name: self.grid.axes[name].values for name in self.traced}
-        corners = [{n: end(v).item() for n, v in values.items()} for end in (np.min, np.max)]
-        return [self._call(settings | corner) for corner in corners]
+        ends = [(v.min().item(), v.max().item()) for v in values.values()]
+        # A builder may combine entries, so the mixed corners count too, while they are few.
+        corners = (
+            list(itertools.product(*ends)) if len(ends) <= 4 else list(zip(*ends, strict=True))
+        )
+
+        def build(corner: tuple[Any, ...]) -> Any:
+            return self._call(settings | dict(zip(values, corner, strict=True)))
+
+        for corner in corners[1:-1]:
+            build(corner)
+        return [build(corners[0]), build(corners[-1])]
 
     def batches(self) -> Iterator[Batch]:
         """Validate all settings before anything runs, then build the tables one at a time."""

@@ -9,6 +9,7 @@ import xarray as xr
 from jaxgd import checks
 from jaxgd.methods.base import Method, Recurrence
 from jaxgd.problems.base import Modes, Problem
+from jaxgd.problems.vector import VectorProblem
 from jaxgd.solver.solution import Solution
 from jaxgd.sweeps.dataset import MEASURED, MODE_VARIABLES, RECURRENCE_VARIABLES, SHAPES_VARIABLE
 from jaxgd.theory.expectation import Expectation, Facts, expect
@@ -43,6 +44,8 @@ def as_dataset(runs: Any, problem: Problem | None, method: Method | None) -> xr.
         or (recurrence := method.recurrence()) is None
     ):
         return dataset
+    if isinstance(problem, VectorProblem) and problem.x0.ndim > 1:
+        raise ValueError("problem must be one problem, not a batch; use jaxgd.sweep for many")
     modes, shapes = modes_under(problem, method.preconditioner())
     if modes is None:
         return dataset

@@ -82,7 +82,7 @@ def _preconditioned_modes(problem: Problem, preconditioner: Preconditioner) -> t
     eigenvalues, rotation = jnp.linalg.eigh(hessian)
     shapes = matmul(factor, rotation)
     gradient, at_zero = (matmul(problem.evaluate(point).grad, shapes) for point in (x, 0 * x))
-    modes = modes_of(eigenvalues, gradient, jnp.linalg.solve(shapes, x), trees.norm(at_zero), True)
+    modes = modes_of(eigenvalues, gradient, jnp.linalg.solve(shapes, x), trees.norm(at_zero), 1)
     # Rounding works entry by entry, so only what M does beyond rescaling them magnifies it.
     skew = jnp.linalg.cond(factor / jnp.linalg.norm(factor, axis=1, keepdims=True))
     return modes._replace(epsilon=modes.epsilon * skew**2), shapes

@@ -1,0 +1,108 @@
+"""Each example runs, draws its figure, and shows what it says it shows."""
+
+import runpy
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import scipy.optimize
+from numpy.testing import assert_allclose
+
+import jaxgd
+from jaxgd.theory import Regime
+
+pytestmark = pytest.mark.examples
+FOLDER = Path(__file__).parents[1] / "examples"
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(FOLDER)
+
+    def run(name):
+        names = runpy.run_path(str(FOLDER / f"{name}.py"))
+        assert (tmp_path / "results" / f"{name}.png").stat().st_size > 10_000
+        return SimpleNamespace(**names)
+
+    return run
+
+
+def test_zigzag(run):
+    paths = run("zigzag").paths
+    assert paths[1].tolist() == [[2, 1], [0, 0]]
+    for kappa in (10, 20):
+        rate, k = (kappa - 1) / (kappa + 1), np.arange(len(paths[kappa]))
+        assert_allclose(paths[kappa], np.c_[2 * rate**k, (-rate) ** k])
+
+
+def test_regimes(run):
+    errors = run("regimes").errors
+    factors = {"monotone": 0.7, "one step": 0, "alternating": -0.7, "cycle": -1, "divergent": -1.1}
+    for name, factor in factors.items():
+        assert_allclose(errors[name], factor ** np.arange(11))
+
+
+def test_scaling(run):
+    example = run("scaling")
+    assert_allclose(list(example.slopes.values()), [1, 0.5, 0.5], atol=0.04)
+    assert (example.runs.steps.sel(dim=400) <= 1.02 * example.runs.steps.sel(dim=4)).all()
+    jaxgd.assert_contraction(example.runs)
+
+
+def test_momentum_map(run):
+    example = run("momentum_map")
+    for method, (first, last, edge) in example.curves.items():
+        runs = example.maps[method]
+        alpha = runs.step_size.values
+        jaxgd.assert_contraction(runs)
+        for row in range(0, 100, 9):
+            regimes = jaxgd.theory.mode_regimes(method(1, example.beta[row]), alpha)
+            assert (
+                (regimes == Regime.OSCILLATING) == ((first[row] < alpha) & (alpha < last[row]))
+            ).all()
+            clear = abs(alpha - edge[row]) > 1e-6
+            assert ((runs.rate[row] < 1) == (alpha < edge[row]))[clear].all()
+
+
+def test_line_search(run):
+    fixed, halving, doubling = run("line_search").runs.values()
+    assert max(halving.steps, doubling.steps) < 0.6 * fixed.steps
+    assert fixed.gradient_evaluations == fixed.steps + 1 < doubling.gradient_evaluations
+    assert halving.gradient_evaluations / halving.steps == pytest.approx(2, abs=0.05)
+
+
+def test_california(run, data_folder):
+    example = run("california")
+    X, y = np.asarray(example.X), np.asarray(example.y)
+    raw, jacobi, standardized = example.steps.values()
+    assert raw == 79_295
+    assert standardized <= 97 < jacobi < 1000  # 97 is the bound for κ = 28
+    assert (example.bounded.status == jaxgd.Status.CONVERGED).all()
+
+    def ridge(l2):
+        return np.linalg.solve(X.T @ X + l2 * np.eye(4), X.T @ y)
+
+    for radius, w in zip(example.bounded.radius.values, example.bounded.x, strict=True):
+        l2 = 0
+        if np.linalg.norm(ridge(0)) > radius:
+            l2 = scipy.optimize.brentq(lambda l2, r=radius: np.linalg.norm(ridge(l2)) - r, 0, 1e10)
+        assert_allclose(w, ridge(l2), atol=1e-7)
+
+
+def test_logistic_newton(run, data_folder):
+    example = run("logistic_newton")
+    assert_allclose(
+        list(example.optima.values()), [0.36380296114125, 0.32170958888322, 0.01448586612833]
+    )
+    assert "separable" in example.unpenalised.message
+
+
+def test_entropic(run):
+    example = run("entropic")
+    assert 5 * example.steps["Polyak"] <= example.constant.min()
+    assert 0 < example.constant.argmin("step_size") < 39
+    assert (example.limits.status == jaxgd.Status.CONVERGED).all()
+    assert example.gaps[0] > 0
+    assert (np.diff(example.gaps) > 0).all()
