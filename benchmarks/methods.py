@@ -82,7 +82,7 @@ def _entries() -> dict[str, Entry]:
 
     def searching(problem: Any, **options: Any) -> Any:
         return jaxopt.GradientDescent(
-            problem.evaluate, True, acceleration=False, maxls=60, **options
+            problem.evaluate, value_and_grad=True, acceleration=False, maxls=60, **options
         )
 
     def mirror(problem: Any, **options: Any) -> Any:
@@ -94,9 +94,7 @@ def _entries() -> dict[str, Entry]:
         "heavy_ball": sgd(jaxgd.heavy_ball(0.1, 0.9), 0.1, 0.9),
         "nesterov": sgd(jaxgd.nesterov(0.1, 0.9), 0.1, 0.9, nesterov=True),
         "schedule": sgd(gd(schedule), schedule),
-        "polyak": Entry(
-            gd(jaxgd.polyak(0, 0.1)), "optax", _optax_loop(optax.polyak_sgd(1e30, 0.1))
-        ),
+        "polyak": Entry(gd(jaxgd.polyak()), "optax", _optax_loop(optax.polyak_sgd(1e30))),
         "backtracking": Entry(gd(jaxgd.backtracking()), "jaxopt", _jaxopt_run(searching)),
         "box": constrained(sets.box(0, 1), lambda x: projections.projection_box(x, 0, 1)),
         "ball": constrained(sets.ball(5), lambda x: projections.projection_l2_ball(x, 5)),

@@ -12,6 +12,8 @@ raw = jaxgd.least_squares(X, y)
 settings = {
     "raw": (raw, None),
     "Jacobi": (raw, "jacobi"),
+    "Jacobi, centred columns": (jaxgd.least_squares(X - X.mean(), y), "jacobi"),
+    "z-scored columns": (jaxgd.least_squares((X - X.mean()) / X.std(ddof=0), y), None),
     "standardized, with intercept": (
         jaxgd.standardize(jaxgd.least_squares(X, y, intercept=True)),
         None,
@@ -29,7 +31,7 @@ for name, (problem, M) in settings.items():
     left.loglog(
         np.arange(1, steps[name] + 1), distance[1 : steps[name] + 1] / distance[0], label=label
     )
-left.set(xlabel="steps of gradient descent", ylabel="relative error", ylim=(1e-4, 2))
+left.set(xlabel="steps of gradient descent", ylabel="relative error", ylim=(2e-5, 2))
 left.legend(loc="lower left")
 
 L = jaxgd.spectrum(raw).max

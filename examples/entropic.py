@@ -3,6 +3,7 @@
 import jax.numpy as jnp
 import numpy as np
 import scipy.optimize
+import scipy.special
 from _figures import plt, save
 
 import jaxgd
@@ -13,7 +14,23 @@ problem, goal = (
     jaxgd.linear_system(A, A @ sparse),
     {"until": {"value": 1e-10}, "max_steps": 200_000},
 )
-left, right = plt.subplots(1, 2, figsize=(11, 4.2))[1]
+first, left, right = plt.subplots(1, 3, figsize=(14, 4.2))[1]
+
+# The value jumps about, but the divergence from the solution falls at every step.
+run = jaxgd.solve(problem, jaxgd.entropic(), steps=500, history=["x", "value"])
+jaxgd.assert_bregman_decrease(problem, run, sparse)
+divergence = scipy.special.kl_div(sparse, np.asarray(run.history["x"])).sum(axis=1)
+R, k = divergence[0], np.arange(1, 502)
+first.loglog(k, divergence, label="D(z, x)")
+first.loglog(k, run.history["value"], linewidth=0.7, label="f")
+first.loglog(
+    k,
+    4 * R * (R + sparse.sum()) * np.sum(A**2, axis=0).max() / k,
+    "--",
+    label="bound on the least f",
+)
+first.set(xlabel="steps + 1", title="Polyak's step")
+first.legend()
 
 runs = jaxgd.sweep(problem, jaxgd.entropic, {"step_size": np.geomspace(1e-3, 0.1, 40)}, **goal)
 constant = runs.steps.where(runs.status == jaxgd.Status.CONVERGED)

@@ -11,12 +11,12 @@ left, right = plt.subplots(1, 2, figsize=(10, 4), sharey=True)[1]
 runs = {}
 for name, rule in rules.items():
     runs[name] = jaxgd.solve(
-        problem, jaxgd.gd(rule), tol=1e-8, history=["grad_norm", "gradient_evaluations"]
+        problem, jaxgd.gd(rule), tol=1e-8, history=["grad_norm", "function_evaluations"]
     )
     history = runs[name].history
     left.semilogy(history["step"], history["grad_norm"], label=name)
-    right.semilogy(history["gradient_evaluations"], history["grad_norm"])
+    right.semilogy(history["function_evaluations"], history["grad_norm"])
 left.set(xlabel="steps", ylabel="gradient norm")
-right.set(xlabel="evaluations of f and its gradient")
+right.set(xlabel="evaluations of f")
 left.legend()
 save("line_search")

@@ -15,6 +15,6 @@ for step_size, ax in zip((0.3, 1, 1.7, 2, 2.1), axes, strict=True):
     ][:, 0]
     ax.axhline(0, color="0.75", linewidth=0.7)
     ax.plot(errors[name], "o-", markersize=4)
-    ax.set(title=f"αλ = {step_size}: {name}", xlabel="step")
+    ax.set(title=f"αλ = {step_size}: {name}", xlabel="step", xticks=[0, 5, 10])
 axes[0].set_ylabel("error")
 save("regimes")

@@ -132,9 +132,12 @@ class Ball(_Sized):
     def __call__(self, x: Params) -> Params:
         # optax's version overflows in the squares, and takes the derivative of a norm at zero.
         radius = self._extent(x)
-        outside = trees.norm(jax.lax.stop_gradient(x)) > radius
-        length = trees.norm(trees.where(outside, x, optax.tree.ones_like(x)))
-        return trees.where(outside, trees.scale(radius / length, x), x)
+        unit = jax.lax.stop_gradient(jnp.maximum(trees.max_abs(x), radius))
+        small = trees.scale(1 / unit, x)
+        squared = jnp.maximum(trees.dot(small, small), (radius / unit) ** 2)
+        return trees.where(
+            squared > (radius / unit) ** 2, trees.scale(radius * jax.lax.rsqrt(squared), small), x
+        )
 
 
 def _onto_simplex(vector: Array, total: Scalar) -> Array:

@@ -70,15 +70,15 @@ def test_line_search(run):
     fixed, halving, doubling = run("line_search").runs.values()
     assert max(halving.steps, doubling.steps) < 0.6 * fixed.steps
     assert fixed.gradient_evaluations == fixed.steps + 1 < doubling.gradient_evaluations
-    assert halving.gradient_evaluations / halving.steps == pytest.approx(2, abs=0.05)
+    assert halving.function_evaluations / halving.steps == pytest.approx(3, abs=0.05)
 
 
 def test_california(run, data_folder):
     example = run("california")
     X, y = np.asarray(example.X), np.asarray(example.y)
-    raw, jacobi, standardized = example.steps.values()
-    assert raw == 79_295
-    assert standardized <= 97 < jacobi < 1000  # 97 is the bound for κ = 28
+    raw, jacobi, centred, z_scored, standardized = example.steps.values()
+    assert (raw, z_scored) == (79_295, 94)
+    assert max(centred, standardized) <= 97 < jacobi < 1000  # 97 is the bound for κ = 28
     assert (example.bounded.status == jaxgd.Status.CONVERGED).all()
 
     def ridge(l2):

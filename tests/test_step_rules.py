@@ -22,7 +22,7 @@ def test_backtracking_follows_its_rule_and_counts_its_trials():
         x = x - size * g
     solution = solve(problem, gd(backtracking()), steps=12)
     assert_allclose(solution.x, x, rtol=1e-12)
-    assert solution.function_evaluations == solution.gradient_evaluations == 1 + trials
+    assert (solution.function_evaluations, solution.gradient_evaluations) == (13 + trials, 13)
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,7 @@ class Step(NamedTuple):
         point: the next x, for methods where adding an increment would lose it to rounding.
         failed: true if no acceptable step was found; the run then ends as `STALLED`.
         evaluation: the value and gradient at the next x, if the step has them already.
-        trials: the evaluations made by the step, that one included.
+        trials: the evaluations made by the step, that one included; the engine adds its own.
     """
 
     increment: Params = None

@@ -50,10 +50,9 @@ class _Search(StepRule):
 
 
 class _Halving(NamedTuple):
-    size: Array
-    there: Evaluation
+    size: Array  # of the last trial
+    visible: Array  # f changed there by more than rounding
     accepted: Array
-    contradicted: Array  # the value rose although the gradients promise a fall
     trials: Array
 
 
@@ -74,35 +73,43 @@ class Backtracking(_Search):
     growth: Scalar = eqx.field(default=2.0, converter=partial(checks.at_least, "growth", least=1))
 
     def choose(self, path: Path, state: Array) -> Choice:
-        oracle, here = path.oracle, _here(path.oracle)
-        noise, searchable = value_noise(oracle), _can_search(oracle)
+        oracle, grad = path.oracle, path.oracle.true_grad
+        noise = value_noise(oracle)
+        searchable = _can_search(oracle)
 
-        def halve(last: _Halving) -> _Halving:
-            size = jnp.where(last.trials > 0, last.size / 2, last.size)
-            point, change = path.trial(size)
-            there = trees.cast_like(oracle.function.evaluate(point), last.there)
-            rise, allowed = there.value - here.value, path.allowance(size, change)
-            rounding = 4 * trees.epsilon(there) * abs(here.value)
-            by_value = rise <= trees.dot(here.grad, change) + allowed + rounding
-            by_gradient = trees.dot(optax.tree.sub(there.grad, here.grad), change) <= 2 * allowed
-            visible = ~(abs(rise) <= noise)
-            accepted = jnp.where(visible, by_value, by_gradient)
-            contradicted = jnp.where(visible, by_gradient & (rise > 0), last.contradicted)
-            contradicted &= jnp.isfinite(rise) & ~(visible & accepted)
-            return _Halving(size, there, accepted, contradicted, last.trials + 1)
+        def by_value(last: _Halving) -> _Halving:
+            point, change = path.trial(last.size / 2)
+            rise = oracle.function.value(point) - oracle.value
+            allowed = trees.dot(grad, change) + path.allowance(last.size / 2, change)
+            accepted = rise <= allowed + 4 * trees.epsilon((point, rise)) * abs(oracle.value)
+            return _Halving(last.size / 2, ~(abs(rise) <= noise), accepted, last.trials + 1)
 
-        no = jnp.asarray(False)
-        first = _Halving(state, trees.cast_like(here, here), no, no, jnp.int32(0))
-        last = lax.while_loop(lambda s: searchable & ~s.accepted & (s.size > 0), halve, first)
-        found = last.accepted & ~last.contradicted & (last.size > 0)
-        following = _capped(jnp.asarray(self.growth, state.dtype) * last.size)
-        return Choice(
-            size=jnp.where(found, last.size, 0),
-            state=jnp.where(found, following, state),
-            failed=~found,
-            evaluation=trees.where(found, last.there, first.there),
-            trials=Trials(last.trials, last.trials),
+        def by_gradient(last: _Halving) -> _Halving:
+            point, change = path.trial(last.size / 2)
+            bend = trees.dot(optax.tree.sub(oracle.function.evaluate(point).grad, grad), change)
+            accepted = bend <= 2 * path.allowance(last.size / 2, change)
+            return _Halving(last.size / 2, last.visible, accepted, last.trials + 1)
+
+        def undecided(last: _Halving) -> Array:
+            return searchable & ~last.accepted & (last.size > 0)
+
+        def at_the_floor(valued: _Halving) -> _Halving:
+            # The gradient takes over from the last trial that the value refused. If it would
+            # have passed that one, the two contradict each other and neither can be trusted.
+            refused = valued.trials > 1
+            size = jnp.where(refused, 4 * valued.size, 2 * valued.size)
+            last = _Halving(size, valued.visible, valued.visible, jnp.int32(0))
+            last = lax.while_loop(undecided, by_gradient, last)
+            return last._replace(accepted=last.accepted & ~(refused & (last.trials == 1)))
+
+        first = _Halving(2 * state, jnp.asarray(True), jnp.asarray(False), jnp.int32(0))
+        valued = lax.while_loop(lambda last: undecided(last) & last.visible, by_value, first)
+        last = lax.cond(
+            valued.visible, lambda v: v._replace(trials=0 * v.trials), at_the_floor, valued
         )
+        size = jnp.where(last.accepted, last.size, 0)
+        following = jnp.where(size > 0, _capped(jnp.asarray(self.growth, size.dtype) * size), state)
+        return Choice(size, following, failed=size == 0, trials=Trials(valued.trials, last.trials))
 
 
 class _Bracket(NamedTuple):

@@ -57,6 +57,5 @@ class Ray(Path):
         return (self.demand - 1) * trees.dot(self.oracle.true_grad, change)
 
     def polyak_size(self, gap: Array) -> Array:
-        length = trees.norm(self.direction)
-        slope = trees.dot(self.oracle.true_grad, trees.scale(1 / length, self.direction))
-        return jnp.where(slope > 0, gap / length / slope, 0)
+        slope = trees.dot(self.oracle.true_grad, self.direction)
+        return jnp.where(slope > 0, gap / slope, 0)
