@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -19,6 +19,14 @@ from jaxgd.trees import Params, Scalar
 __all__ = ["Constraint", "ball", "box", "custom", "l1_ball", "non_negative", "simplex"]
 
 
+class Face(NamedTuple):
+    """The part of a set's boundary that holds x against the gradient."""
+
+    residual: Params  # what it leaves of the gradient
+    along: Callable[[Params], Params]  # projects a direction onto it
+    curvature: Scalar = 0  # what it adds to that of f
+
+
 class Constraint(eqx.Module):
     """A closed convex set. Calling it projects."""
 
@@ -26,35 +34,47 @@ class Constraint(eqx.Module):
     def __call__(self, x: Params) -> Params:
         """The nearest point of the set."""
 
-    def _extent(self, x: Params) -> Scalar:
-        """A length on the scale of the set."""
-        length = trees.norm(x)
-        return jnp.where(length > 0, length, 1)
+    def face(self, x: Params, grad: Params) -> Face:
+        """From the projection alone, by steps x − t·g whose length is set by x, not by f."""
+        t, eps = _reach(x, grad), trees.epsilon(x)
 
-    def _probe(self, x: Params, grad: Params) -> tuple[Params, Array]:
-        """A point x − t·g and its t, which makes it independent of the scale of the loss."""
-        length = trees.norm(grad)
-        t = self._extent(x) / jnp.where(length > 0, length, 1)
-        return trees.add_scaled(x, -t, grad), t
+        def mapping(t: Array) -> Params:
+            landed = self(trees.add_scaled(x, -t, grad))
+            return trees.scale(1 / t, optax.tree.sub(x, landed))
+
+        # A large blocked entry makes the first step too short to move the others.
+        near, far = mapping(t), mapping(t / eps)
+        residual = trees.where(trees.norm(near) > 4 * eps * trees.norm(grad), near, far)
+        residual = trees.where(trees.max_abs(grad) == 0, grad, residual)
+        return Face(residual, jax.linearize(self, trees.add_scaled(x, -t * eps**0.25, grad))[1])
 
     def stationarity(self, x: Params, grad: Params) -> Params:
         """The part of the gradient that the set does not block. It vanishes at a minimiser."""
-        outside, t = self._probe(x, grad)
-        free = trees.scale(1 / t, optax.tree.sub(x, self(outside)))
-        return trees.where(trees.max_abs(grad) == 0, grad, free)
+        return self.face(x, grad).residual
 
     def correction(
         self, x: Params, grad: Params, hvp: Callable[[Params], Params], radius: Scalar
     ) -> Correction:
-        """The Newton correction along the face of the set that x lies on."""
-        outside, t = self._probe(x, grad)
-        along = jax.linearize(self, outside)[1]
+        """The Newton correction along the face that x lies on."""
+        residual, along, curvature = self.face(x, grad)
 
         def reduced(v: Params) -> Params:
             tangent = along(v)
-            return trees.add_scaled(along(hvp(tangent)), 1 / t, optax.tree.sub(v, tangent))
+            bent = trees.add_scaled(along(hvp(tangent)), curvature, tangent)
+            return trees.add_scaled(bent, 1 / _reach(x, grad), optax.tree.sub(v, tangent))
 
-        return conjugate_gradients(reduced, self.stationarity(x, grad), trees.norm(x), radius)
+        return conjugate_gradients(reduced, residual, trees.norm(x), radius)
+
+    def is_open_towards(self, x: Params, direction: Params) -> Array:
+        """Whether the set goes on for ever from x in this direction."""
+        far = trees.add_scaled(x, _reach(x, direction) / trees.epsilon(x) ** 2, direction)
+        return trees.norm(optax.tree.sub(self(far), far)) <= 1e-4 * trees.norm(far)
+
+
+def _reach(x: Params, direction: Params) -> Array:
+    """The multiple of `direction` that is as long as x."""
+    own, other = (jnp.where(n > 0, n, 1) for n in (trees.norm(x), trees.norm(direction)))
+    return own / other
 
 
 class Separable(Constraint):
@@ -124,8 +144,22 @@ def non_negative() -> Box:
 class _Sized(Constraint):
     size: Scalar
 
-    def _extent(self, x: Params) -> Scalar:
+    def _extent(self, x: Params) -> Array:
         return jnp.asarray(self.size, trees.real_dtype(x))
+
+    def _is_reached(self, x: Params, norm: Array) -> Array:
+        return norm >= self._extent(x) * (1 - 64 * trees.epsilon(x))
+
+
+def _flat_face(x: Params, residual: Array, free: Array, normal: Array) -> Face:
+    """The face on which only the `free` entries move, and only across `normal`."""
+    unravel = ravel_pytree(x)[1]
+
+    def along(direction: Params) -> Params:
+        v = jnp.where(free, ravel_pytree(direction)[0], 0)
+        return unravel(v - normal * jnp.sum(normal * v) / jnp.maximum(jnp.sum(normal**2), 1))
+
+    return Face(unravel(residual), along)
 
 
 class Ball(_Sized):
@@ -138,6 +172,16 @@ class Ball(_Sized):
         return trees.where(
             squared > (radius / unit) ** 2, trees.scale(radius * jax.lax.rsqrt(squared), small), x
         )
+
+    def face(self, x: Params, grad: Params) -> Face:
+        length = trees.norm(x)
+        normal = trees.scale(jnp.where(self._is_reached(x, length), 1 / length, 0), x)
+        push = jnp.maximum(-trees.dot(grad, normal), 0)
+
+        def along(v: Params) -> Params:
+            return trees.add_scaled(v, jnp.where(push > 0, -trees.dot(v, normal), 0), normal)
+
+        return Face(trees.add_scaled(grad, push, normal), along, push / self._extent(x))
 
 
 def _onto_simplex(vector: Array, total: Scalar) -> Array:
@@ -152,12 +196,27 @@ class Simplex(_Sized):
         vector, unravel = ravel_pytree(x)
         return unravel(_onto_simplex(vector, self.size))
 
+    def face(self, x: Params, grad: Params) -> Face:
+        support, g = ravel_pytree(x)[0] > 0, ravel_pytree(grad)[0]
+        g = g - jnp.mean(g, where=support)
+        free = support | (g < 0)
+        return _flat_face(x, jnp.where(free, g, 0), free, free.astype(g.dtype))
+
 
 class L1Ball(_Sized):
     def __call__(self, x: Params) -> Params:
         vector, unravel = ravel_pytree(x)
         on_surface = jnp.sign(vector) * _onto_simplex(abs(vector), self.size)
         return unravel(jnp.where(abs(vector).sum() > self._extent(x), on_surface, vector))
+
+    def face(self, x: Params, grad: Params) -> Face:
+        vector, g = ravel_pytree(x)[0], ravel_pytree(grad)[0]
+        signs = jnp.sign(jnp.where(vector == 0, -g, vector))
+        push = jnp.maximum(-jnp.mean(g * signs, where=vector != 0), 0)
+        push = jnp.where(self._is_reached(x, abs(vector).sum()), push, 0)
+        free = (vector != 0) | (abs(g) >= push)
+        normal = jnp.where(free & (push > 0), signs, 0)
+        return _flat_face(x, jnp.where(free, g + push * signs, 0), free, normal)
 
 
 def ball(radius: Scalar = 1.0) -> Ball:

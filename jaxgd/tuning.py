@@ -16,9 +16,9 @@ def landmarks(runs: xr.Dataset, along: str = "step_size") -> xr.Dataset:
 
     Returns:
         `best_step`, `best_rate` and `edge`, from the measured rates alone, and NaN where the
-        grid does not show them. Where theory applies and the axis is the step size, also `predicted_best_step`,
-        `predicted_best_rate` and `predicted_edge`. If a range of steps shares the best rate,
-        as with heavy ball, the best step is the middle of it.
+        grid does not show them. Where theory applies and the axis is the step size, also
+        `predicted_best_step`, `predicted_best_rate` and `predicted_edge`. If a range of steps
+        shares the best rate, as with heavy ball, the best step is the middle of it.
     """
     if along not in runs["rate"].dims:
         raise ValueError(f"along: the sweep has no axis {along!r}, only {runs['rate'].dims}")

@@ -25,6 +25,16 @@ def test_descent_lemma():
         jaxgd.assert_descent_lemma(BOWL, [[0, 0]], L=10)
 
 
+def test_descent_lemma_far_from_the_origin(float32):
+    def bowl(x):
+        return jnp.sum(jnp.array([1, 10]) * (x - 1000) ** 2) / 2
+
+    run = solve(bowl, gd(0.1), x0=[1001, 1001], steps=200, history="x")
+    assert jaxgd.assert_descent_lemma(bowl, run, L=10, step_size=0.1) == 200
+    with pytest.raises(AssertionError, match="descent lemma"):
+        jaxgd.assert_descent_lemma(bowl, run, L=1)
+
+
 def test_smoothness():
     hidden = jaxgd.quadratic(np.r_[np.ones(499), 2])
     assert jaxgd.assert_smooth(hidden, 2) == 63

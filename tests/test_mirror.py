@@ -131,6 +131,7 @@ def test_a_weight_that_all_but_dies_recovers(float32):
 def test_starts(method):
     problem = linear_system([[1, 2]], [2])
     assert solve(problem, method()).status == Status.CONVERGED
+    assert solve(linear_system([[1, 2]], [0]), method()).status == Status.CONVERGED
     for call in (
         lambda: solve(problem, method(), x0=[1, 0]),
         lambda: jaxgd.sweep(problem.starting_at([-1, 1]), method(), {}),

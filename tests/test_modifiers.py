@@ -159,3 +159,30 @@ def test_the_average_leaves_out_the_last_iterate():
     method = jaxgd.averaged(projected(gd(0.75), sets.box(0.5, 9)))
     solution = solve(lambda x: x**2 / 2, method, x0=16.0, steps=4)
     assert solution.x == pytest.approx(np.mean([9, 2.25, 0.5625, 0.5]))
+
+
+@pytest.mark.parametrize(
+    "simplex", [sets.simplex(), sets.simplex().__call__], ids=["own", "custom"]
+)
+def test_a_large_blocked_gradient_hides_nothing(float32, simplex):
+    solution = solve(jaxgd.quadratic([1, 1, 1], [0.3, 0.7, -1e7]), projected(gd(0.1), simplex))
+    assert solution.status == Status.CONVERGED
+    assert_allclose(solution.x, [0.3, 0.7, 0], atol=1e-4)
+
+
+@pytest.mark.parametrize("constraint", [sets.ball(100), sets.l1_ball(1e3)], ids=repr)
+def test_a_slack_constraint_changes_nothing(float32, constraint):
+    problem = jaxgd.quadratic([1, 10], [1, 10])
+    free, held = (solve(problem, method) for method in (gd(0.1), projected(gd(0.1), constraint)))
+    assert (held.status, held.steps) == (Status.CONVERGED, pytest.approx(int(free.steps), abs=3))
+
+
+def test_a_constraint_on_standardized_variables_is_refused():
+    with pytest.raises(ValueError, match="standardized variables"):
+        solve(jaxgd.standardize(FIT), projected(gd(1), sets.box(0, 1)))
+
+
+def test_an_average_through_optax_is_feasible():
+    optimizer, x = jaxgd.averaged(projected(gd(0.1), sets.box(0, 0.5))).as_optax(), jnp.array(5.0)
+    update, _ = optimizer.update(x, optimizer.init(x), x, value_fn=jnp.square)
+    assert x + update == 0.5

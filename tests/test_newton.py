@@ -139,3 +139,17 @@ def test_a_fit_that_the_normal_equations_would_lose():
     solution = solve(jaxgd.least_squares(X, X @ w))
     assert (solution.status, solution.steps < 10) == (Status.CONVERGED, True)
     assert_allclose(solution.x, w, rtol=1e-6)
+
+
+def test_separable_data_has_a_minimiser_only_in_a_set_that_stops_it():
+    def run(upper):
+        method = jaxgd.projected(jaxgd.gd(jaxgd.backtracking()), jaxgd.sets.box(0, upper))
+        return solve(logistic([[-2], [1], [3]], [0, 1, 1]), method, tol=1e-6)
+
+    solutions = jax.vmap(run)(jnp.array([np.inf, 20]))
+    assert solutions.separable.tolist() == [True, False]
+    assert (solutions.status[1], solutions.x[1, 0]) == (Status.CONVERGED, 20)
+
+
+def test_a_degenerate_minimum_at_zero(float32):
+    assert solve(lambda x: jnp.sum(x**4), newton(), x0=[1, 2]).status == Status.CONVERGED

@@ -56,7 +56,7 @@ def test_a_zero_loss_is_not_the_optimum():
 def test_slow_progress_is_not_convergence(float32, tol):
     solution = solve(lambda x: (x - 5) ** 2, gd(1e-9), x0=1.0, tol=tol)
     assert solution.status == Status.STALLED
-    assert "x64" in solution.message
+    assert "step is too small" in solution.message
 
 
 @pytest.mark.parametrize("x0", [np.inf, np.nan])

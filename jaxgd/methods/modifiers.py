@@ -168,7 +168,7 @@ class Preconditioned(_Modifier):
 
 class AveragedState(NamedTuple):
     iterate: Params
-    count: Array
+    steps: Array
     method: Any
 
 
@@ -184,10 +184,12 @@ class Averaged(_Modifier):
     """
 
     def init(self, x: Params, oracle: Oracle) -> AveragedState:
+        constraint = self.feasible_set()
+        x = x if constraint is None else constraint(x)
         return AveragedState(x, jnp.int32(0), self.method.init(x, oracle))
 
     def step(self, x: Params, state: AveragedState, oracle: Oracle) -> Step:
-        iterate, count = state.iterate, optax.safe_increment(state.count)
+        iterate, count = state.iterate, optax.safe_increment(state.steps)
         value, grad = oracle.function.evaluate(iterate)
         step = self.method.step(
             iterate, state.method, dataclasses.replace(oracle, grad=grad, known_value=value)
@@ -196,6 +198,7 @@ class Averaged(_Modifier):
         return Step(
             increment=trees.scale(share, optax.tree.sub(iterate, x)),
             state=AveragedState(_landing(iterate, step), count, step.state),
+            failed=step.failed,
             trials=jax.tree.map(lambda n: n + 1, step.trials or Trials()),
         )
 

@@ -1,11 +1,13 @@
 """What every problem provides."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, Self
 
 import equinox as eqx
 from jax import Array
 
+from jaxgd.krylov import Correction
 from jaxgd.oracle import Function
 from jaxgd.trees import Params
 
@@ -44,8 +46,8 @@ class Eigenbasis(NamedTuple):
 class Attainment(NamedTuple):
     """What a point shows about whether there is a minimiser at all."""
 
-    certain: Array
-    impossible: Array
+    likely: Array  # it is certain unless `escape` is open
+    escape: Params  # a direction in which f falls for ever; zero if none was found
 
 
 class Problem(Function):
@@ -86,8 +88,13 @@ class Problem(Function):
         """`reported` parameters with the parts of x that are not optimised."""
         return params
 
-    def attainment(self, x: Params, grad: Params, wanted: Array) -> Attainment:
-        """Unless it is `wanted`, the answer is ignored and need not be worked for."""
+    @property
+    def changes_units(self) -> bool:
+        """Whether `reported` does anything."""
+        return False
+
+    def attainment(self, x: Params, correction: Callable[[Array], Correction]) -> Attainment:
+        """`correction(wanted)` gives the Newton correction at x, at no cost unless `wanted`."""
         raise NotImplementedError
 
     def starting_at(self, x0: Params) -> Self:

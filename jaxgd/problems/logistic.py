@@ -1,5 +1,6 @@
 """Logistic regression."""
 
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import jax
@@ -8,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxgd import checks, trees
+from jaxgd.krylov import Correction
 from jaxgd.oracle import Evaluation
 from jaxgd.problems import data
 from jaxgd.problems.base import Attainment
@@ -54,21 +56,20 @@ class Logistic(VectorProblem):
         """L: the largest eigenvalue of XᵀX/4N plus the ridge, which is the Hessian at zero."""
         return jnp.linalg.eigvalsh(self.hessian(jnp.zeros_like(self.x0)))[-1]
 
-    def attainment(self, x: Array, grad: Array, wanted: Array) -> Attainment:
+    def attainment(self, x: Array, correction: Callable[[Array], Correction]) -> Attainment:
         """Read from how a Newton step would change the margins.
 
         If it raises none by as much as 1, the weights it leaves on the rows are positive and
         balance, which rules out separation. If it lowers none, it is a separating direction.
         """
         penalised = jnp.any(self.ridge > 0)
-        step, complete = self.correction(x, grad, jnp.where(wanted & ~penalised, jnp.inf, -1))
+        step, complete = correction(~penalised)
         gains = -self.margins(step)
         rounding = trees.epsilon(x) ** 0.5 * trees.norm(step) * self.matrix.row_norms()
-        separable = jnp.all(self.margins(x) > 0) | (
-            jnp.all(gains >= -rounding) & (gains.max() > 0.5)
-        )
-        exists = complete & (gains.max() < 0.5) & ~separable
-        return Attainment(penalised | exists, wanted & ~penalised & separable)
+        separates = jnp.all(gains >= -rounding) & (gains.max() > 0.5)
+        escape = jnp.where(separates, -step, jnp.where(jnp.all(self.margins(x) > 0), x, 0))
+        likely = penalised | (complete & (gains.max() < 0.5))
+        return Attainment(likely, jnp.where(penalised, 0, escape))
 
 
 def _signs(y: Any, rows: int, dtype: np.dtype) -> Array:

@@ -41,6 +41,10 @@ class VectorProblem(Problem):
     def start(self) -> Array:
         return self.x0 if self.units is None else self.units.standard(self.x0)
 
+    @property
+    def changes_units(self) -> bool:
+        return self.units is not None
+
     def reported(self, params: Array) -> Array:
         return params if self.units is None else self.units.original(params)
 

@@ -51,12 +51,13 @@ class Cursor(NamedTuple):
 
 
 def _pairwise_sum(terms: Array) -> Array:
-    odd_ones = []
-    while (count := terms.shape[-1]) > 1:
-        half = count // 2
-        odd_ones += [terms[..., -1]] if count % 2 else []
-        terms = terms[..., :half] + terms[..., half : 2 * half]
-    return sum(odd_ones, terms.sum(axis=-1))
+    # XLA fuses the halving well only if every half is even, so split off a power of two first.
+    count = terms.shape[-1]
+    if count <= 1:
+        return terms.sum(axis=-1)
+    half = 1 << (count.bit_length() - 2)
+    total = _pairwise_sum(terms[..., :half] + terms[..., half : 2 * half])
+    return total if count == 2 * half else total + _pairwise_sum(terms[..., 2 * half :])
 
 
 class Job(NamedTuple):
@@ -64,6 +65,10 @@ class Job(NamedTuple):
     method: Method
     options: Options
     pace: Pace
+
+    @property
+    def start(self) -> Params:
+        return self.method.start(self.problem.start, self.problem.start_given)
 
     @property
     def total(self) -> Callable[[Array], Array]:
@@ -84,7 +89,12 @@ class Job(NamedTuple):
         return step
 
     def begin(self) -> Cursor:
-        x = self.method.start(self.problem.start, self.problem.start_given)
+        if self.problem.changes_units and self.method.feasible_set() is not None:
+            raise ValueError(
+                "a constraint would bind the standardized variables, not your coefficients; use "
+                'the original problem, with preconditioned(method, "jacobi") if the set is a box'
+            )
+        x = self.start
         here = self.problem.evaluate(x)
         state = self.method.init(x, Oracle(here.grad, here.value, self.problem))
         try:

@@ -50,7 +50,7 @@ def start(job: Job) -> Run:
     at = Mark(cursor, jnp.int32(0))
     zero = jnp.zeros((), trees.real_dtype(cursor.x))
     unread = Reading(jnp.zeros_like(job.look(cursor).value), zero)
-    doubtful = job.problem.may_lack_minimiser and job.method.feasible_set() is None
+    doubtful = job.problem.may_lack_minimiser and not job.options.fixed_length
     return Run(
         at=at,
         status=jnp.int32(UNJUDGED),
@@ -61,5 +61,5 @@ def start(job: Job) -> Run:
         anchor=cursor.x,
         still=jnp.int32(0),
         clear=at,
-        hopeless=jnp.asarray(False) if doubtful and not job.options.fixed_length else None,
+        hopeless=jnp.asarray(False) if doubtful else None,
     )

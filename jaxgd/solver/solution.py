@@ -80,7 +80,7 @@ class Solution:
                 return (
                     f"Stalled {after}: x has stopped changing, or no acceptable step was found, "
                     f"with the gradient norm at {float(self.grad_norm):.3g}. The step is too "
-                    "small, or the tolerance too tight for the precision."
+                    "small (for a Polyak step, f_min may be wrong), or the tolerance too tight."
                 )
             case Status.DIVERGED if self.value < -UNBOUNDED:
                 return f"Diverged {after}: the value falls without bound, so there is no minimum."
@@ -108,7 +108,11 @@ class Solution:
         if self.grad_norm.dtype == np.float64:
             return ""
         left = self.grad_norm / (np.finfo(np.float32).eps * self.initial_grad_norm)
-        limited = {Status.STALLED: True, Status.MAX_STEPS: left < 1e3, Status.CONVERGED: left < 1}
+        limited = {
+            Status.STALLED: left < 1e5,
+            Status.MAX_STEPS: left < 1e3,
+            Status.CONVERGED: left < 1,
+        }
         if not limited.get(Status(int(self.status)), False):
             return ""
         return (

@@ -88,9 +88,14 @@ def _veto(
     """Ask the problem whether it has a minimiser: at a stop, and as the gradient falls."""
     cursor, grad_norm = run.at.cursor, run.latest.grad_norm
     due = live & (converged | ending | (grad_norm <= run.low * _MARGIN))
-    attainment = job.problem.attainment(cursor.x, job.look(cursor).grad, due)
+    likely, escape = job.problem.attainment(
+        cursor.x, lambda wanted: job.correction(cursor, jnp.where(due & wanted, jnp.inf, -1))
+    )
+    hopeless, constraint = due & (trees.max_abs(escape) > 0), job.method.feasible_set()
+    if constraint is not None:
+        hopeless &= constraint.is_open_towards(cursor.x, escape)
     next_time = jnp.where(due, grad_norm / 1000, run.low)
-    return converged & attainment.certain, jnp.maximum(low, next_time), attainment.impossible
+    return converged & likely & ~hopeless, jnp.maximum(low, next_time), hopeless
 
 
 def _convergence(job: Job, run: Run, live: Array, ending: Array) -> tuple[Array, Array]:
@@ -99,9 +104,8 @@ def _convergence(job: Job, run: Run, live: Array, ending: Array) -> tuple[Array,
     if options.fixed_length:
         return jnp.asarray(False), jnp.full_like(run.low, -1)
     met = _thresholds_met(job, run.at)
-    no_higher = now.value <= first.value + 256 * trees.epsilon((run.at.cursor.x, now.value)) * abs(
-        first.value
-    )
+    rounding = 256 * trees.epsilon((run.at.cursor.x, now.value)) * abs(first.value)
+    no_higher = now.value <= first.value + rounding
     if options.tests_error:
         due = live & no_higher & (ending | (now.grad_norm <= run.low * _MARGIN))
         converged, ask_again = _error_test(job, run, due, ending)
@@ -120,14 +124,16 @@ def _error_test(job: Job, run: Run, due: Array, ending: Array) -> tuple[Array, A
     A solution at zero has no digits, so there x₀ gives the scale.
     """
     x, eps = run.at.cursor.x, trees.epsilon(run.at.cursor.x)
-    x_norm, start_norm = trees.norm(x), trees.norm(job.problem.start)
+    x_norm, start_norm = trees.norm(x), trees.norm(job.start)
     allowed = jnp.where(ending, eps ** (1 / 2), eps ** (2 / 3)) * x_norm
     widest = allowed + jnp.where(ending, eps ** (2 / 3), eps) * start_norm
     correction = job.correction(run.at.cursor, jnp.where(due, widest, -1))
     error = trees.norm(correction.vector)
     at_zero = trees.norm(optax.tree.sub(x, correction.vector)) <= eps ** (2 / 3) * error
     # At a degenerate minimum, such as that of x⁴, the correction falls short of zero.
-    towards_zero = (error > x_norm / 20) & (x_norm <= eps**1.5 * start_norm)
+    towards_zero = (error > x_norm / 20) & (
+        x_norm <= jnp.where(ending, eps**1.2, eps**1.5) * start_norm
+    )
     allowed = jnp.where(at_zero | towards_zero | (error > widest), widest, allowed)
     converged = due & correction.complete & (error <= allowed)
     shrink = jnp.where(error > allowed, jnp.clip(allowed / error, 1e-4, 0.5), 0.1)

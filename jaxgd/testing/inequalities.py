@@ -1,11 +1,12 @@
 """Guarantees checked on a run's iterates, whichever optimizer made them.
 
-`iterates` is a `Solution` recorded with `history="x"`, or a pytree like x whose leaves have one
-more axis in front. Each assertion returns how many inequalities it checked.
+`problem` may be a plain function. `iterates` is a `Solution` recorded with `history="x"`, or
+a pytree like x whose leaves have one more axis in front.
+Each assertion returns how many inequalities it checked.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -17,9 +18,12 @@ from jax.scipy.special import kl_div
 from jaxgd import checks, trees
 from jaxgd.methods.mirror import DEFAULT_START, MAX_EXPONENT
 from jaxgd.problems.base import Problem
+from jaxgd.problems.objective import objective
 from jaxgd.solver.solution import Solution
 from jaxgd.testing.verdicts import assert_within_slack, fail_as_empty
 from jaxgd.trees import Params
+
+ProblemLike: TypeAlias = Problem | Callable[[Params], Any]
 
 _ROUNDING = 64  # epsilons, of the terms of an inequality
 _POWER_STEPS = 100
@@ -45,6 +49,18 @@ def _check(claim: str, unit: str, left: Any, right: Any, rounding: Any) -> int:
     return left.size
 
 
+def _as_problem(problem: ProblemLike, points: Any, *, stacked: bool = True) -> Problem:
+    """A plain function takes the shape of x from the points."""
+    if isinstance(problem, Problem):
+        return problem
+    if isinstance(points, Solution):
+        return objective(problem, points.x)
+    if points is None:
+        raise ValueError("a plain function needs points; or pass jaxgd.objective(fn, x0)")
+    points = trees.as_floats(points)
+    return objective(problem, jax.tree.map(lambda leaf: leaf[0], points) if stacked else points)
+
+
 def _points(problem: Problem, iterates: Any, consecutive: bool = True) -> Params:
     if isinstance(iterates, Solution):
         history = iterates.history
@@ -64,35 +80,43 @@ def _each_step(fn: Callable[..., Any], points: Params, *per_step: Any) -> Any:
     return jax.jit(jax.vmap(fn))(before, after, *columns)
 
 
-def assert_descent_lemma(problem: Problem, iterates: Any, L: float, step_size: Any = None) -> int:
+def assert_descent_lemma(
+    problem: ProblemLike, iterates: Any, L: float, step_size: Any = None
+) -> int:
     """Assert f(x⁺) ≤ f(x) + gᵀ(x⁺ − x) + L‖x⁺ − x‖²/2 at every step.
 
     With `step_size`, a number or one per step, assert what follows for gradient descent instead:
     f(x⁺) ≤ f(x) − α(1 − αL/2)‖g‖².
     """
+    problem = _as_problem(problem, iterates)
     L = checks.at_least("L", L, 0)
 
     def sides(x: Params, following: Params, alpha: Array) -> tuple[Array, ...]:
         value, grad = problem.evaluate(x)
-        change = optax.tree.sub(following, x)
-        if step_size is not None:
-            change = trees.scale(-alpha, grad)
-        bound = value + trees.dot(grad, change) + L * trees.dot(change, change) / 2
-        # A value near zero may be the difference of terms as large as L‖x‖².
-        terms = abs(value) + abs(bound) + L * trees.dot(x, x)
-        return problem.value(following), bound, _ROUNDING * trees.epsilon(x) * terms
+        (after, grad_after), taken = problem.evaluate(following), optax.tree.sub(following, x)
+        change = taken if step_size is None else trees.scale(-alpha, grad)
+        bound = trees.dot(grad, change) + L * trees.dot(change, change) / 2
+        eps, x_norm = _ROUNDING * trees.epsilon(x), trees.norm(x)
+        # A value may be the difference of terms as large as L‖x‖². Within that much rounding,
+        # the gradients give the change in f more exactly.
+        rise, estimate = after - value, trees.dot(optax.tree.add(grad, grad_after), taken) / 2
+        blurred = abs(rise - estimate) <= eps * L * x_norm**2
+        rise = jnp.where(blurred, jnp.minimum(rise, estimate), rise)
+        terms = abs(value) + x_norm * (trees.norm(grad) + L * (trees.norm(taken) + eps * x_norm))
+        return rise, bound, eps * terms
 
     found = _each_step(sides, _points(problem, iterates), 0.0 if step_size is None else step_size)
     return _check(f"the descent lemma with L = {L:g}", "step", *found)
 
 
-def assert_smooth(problem: Problem, L: float, points: Any = None, *, seed: int = 0) -> int:
+def assert_smooth(problem: ProblemLike, L: float, points: Any = None, *, seed: int = 0) -> int:
     """Assert that no curvature exceeds L, which makes the gradient L-Lipschitz.
 
     Power iteration finds the greatest curvature at each of `points`, which are given as iterates
     are: by default the start and 31 random points near and far. The gradients of neighbours in
-    that list are compared too, which shows a kink between them. Sampling can refute L, not prove it.
+    that list are compared too, which shows a kink between them. This can refute L, not prove it.
     """
+    problem = _as_problem(problem, points)
     L = checks.at_least("L", L, 0)
     start, unravel = trees.ravel_real(problem.start)
     rng = np.random.default_rng(seed)
@@ -134,7 +158,7 @@ def assert_smooth(problem: Problem, L: float, points: Any = None, *, seed: int =
 
 
 def assert_average_gap(
-    problem: Problem,
+    problem: ProblemLike,
     average: Solution | Params,
     f_min: float,
     R: float,
@@ -142,6 +166,7 @@ def assert_average_gap(
     T: int | None = None,
 ) -> int:
     """Assert f(x̄) − f* ≤ RG/√T for the mean x̄ of T iterates, as a point or as a `Solution`."""
+    problem = _as_problem(problem, average, stacked=False)
     if isinstance(average, Solution):
         average, T = average.x, int(average.steps) if T is None else T
     if T is None:
@@ -157,7 +182,7 @@ def assert_average_gap(
 
 
 def assert_bregman_decrease(
-    problem: Problem,
+    problem: ProblemLike,
     iterates: Any,
     solution: Params,
     *,
@@ -175,6 +200,7 @@ def assert_bregman_decrease(
         step_size: α, as a number or one per step. By default min(f/‖g‖²ₓ, 1.79/‖g‖∞).
         signed: the iterates are u − v from `eg_pm`, and z may have either sign.
     """
+    problem = _as_problem(problem, iterates)
     points, z = _points(problem, iterates), trees.ravel_real(problem.params(solution))[0]
     if not signed and (z < 0).any():
         raise ValueError("solution must not be negative; pass signed=True for eg_pm")

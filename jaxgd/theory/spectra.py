@@ -47,7 +47,7 @@ def spectrum(problem: Problem, x: Params = None, *, preconditioner: Any = None) 
     point = problem.start if x is None else problem.params(x)
     if trees.size(point) > MAX_EIGENBASIS_DIM:
         raise ValueError(
-            f"problem has {trees.size(point):,} unknowns; spectrum takes at most {MAX_EIGENBASIS_DIM:,}"
+            f"problem has {trees.size(point):,} unknowns; the limit is {MAX_EIGENBASIS_DIM:,}"
         )
     hessian = problem.hessian(point)
     if preconditioner is not None:
