@@ -13,6 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxgd
 from jaxgd import Status, conditioned_quadratic, gd, heavy_ball, sweep
+from jaxgd.solver import job
 from jaxgd.solver.options import parse_options
 from jaxgd.sweeps import batches, builders, plan, progress, tiles
 from jaxgd.sweeps.tables import Column
@@ -46,6 +47,12 @@ def test_every_cell_stops_where_numpy_does(kind, rotate):
     assert_allclose(runs.x, x, rtol=1e-8)
     assert_allclose(runs.value, np.sum(x @ A * x, axis=1) / 2 - x @ b, rtol=1e-8)
     assert_allclose(runs.grad_norm, np.linalg.norm(x @ A - b, axis=1), rtol=1e-6)
+
+
+def test_the_fast_sum_is_a_sum_at_every_length():
+    for length in range(70):
+        terms = np.arange(1.0, 2 * length + 1).reshape(2, length)
+        assert_array_equal(job._pairwise_sum(terms), terms.sum(axis=1))
 
 
 def test_a_dip_between_two_looks_is_not_missed():

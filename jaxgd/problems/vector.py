@@ -18,7 +18,8 @@ def start_vector(name: str, x: Any, dim: int, dtype: np.dtype) -> Array:
 
 
 class VectorProblem(Problem):
-    """
+    """A problem in one vector, defined by one matrix.
+
     Attributes:
         intercept: the last column of the data is all ones.
         units: the change of variables that `standardize` made, if any.

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array
 
@@ -51,10 +52,14 @@ class Cursor(NamedTuple):
 
 
 def _pairwise_sum(terms: Array) -> Array:
-    # XLA fuses the halving well only if every half is even, so split off a power of two first.
     count = terms.shape[-1]
     if count <= 1:
         return terms.sum(axis=-1)
+    # XLA fuses the halving well only for powers of two. Other lengths are split into those,
+    # except that between 16 and 32 it is faster to let two halves of 16 overlap.
+    if 16 < count < 32:
+        fresh = np.broadcast_to(np.arange(16) >= 32 - count, (*terms.shape[:-1], 16))
+        return _pairwise_sum(terms[..., :16] + terms[..., -16:] * fresh.astype(terms.dtype))
     half = 1 << (count.bit_length() - 2)
     total = _pairwise_sum(terms[..., :half] + terms[..., half : 2 * half])
     return total if count == 2 * half else total + _pairwise_sum(terms[..., 2 * half :])

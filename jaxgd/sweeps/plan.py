@@ -21,7 +21,8 @@ _SMALL = 1024  # unknowns; up to here, runs go on the last axis
 
 
 class Plan(NamedTuple):
-    """
+    """The shape of the work on one device.
+
     Attributes:
         width: runs in a tile. They share a loop, which ends when the last of them does.
         tiles_per_call: tiles run by one call of the compiled code.
@@ -44,7 +45,8 @@ def _cores() -> int:
 def make_plan(
     platform: str, x0: Params, cheap: bool, method: Method, runs: int, own_bytes: int
 ) -> Plan:
-    """
+    """Plan `runs` runs that share their compiled code.
+
     Args:
         cheap: the problem is a diagonal quadratic.
         own_bytes: what each run holds besides its working state: data and records.
