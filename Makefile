@@ -2,16 +2,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: sweep test examples lint bench
+.PHONY: sweep test test-slow lint bench
 
 sweep: $(VENV)/installed
 	$(BIN)/jaxgd sweep $(ARGS)
 
 test: $(VENV)/installed-test
-	$(BIN)/pytest -q -n auto --maxprocesses 4 -m "not examples" $(ARGS)
+	$(BIN)/pytest -q -n auto --maxprocesses 4 -m "not slow" $(ARGS)
 
-examples: $(VENV)/installed-test
-	$(BIN)/pytest -q -n auto --maxprocesses 4 -m examples $(ARGS)
+test-slow: $(VENV)/installed-test
+	$(BIN)/pytest -q -n auto --maxprocesses 4 -m slow $(ARGS)
 
 lint: $(VENV)/installed-lint
 	$(BIN)/ruff check .

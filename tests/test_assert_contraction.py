@@ -24,6 +24,7 @@ def test_correct_methods_pass_on_the_default_grid(method, x64):
     assert report.rates > (30_000 if x64 else 5_000)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("x64", [True, False])
 @pytest.mark.parametrize("method", [heavy_ball, nesterov])
 def test_correct_methods_pass_at_hostile_settings(method, x64):

@@ -4,6 +4,7 @@ from benchmarks import workloads
 from benchmarks.contenders import BY_HAND, CONTENDERS, check_agreement
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("sweep", "peers"),
     [

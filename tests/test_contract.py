@@ -43,6 +43,7 @@ def flat(tree):
     return np.hstack([tree["w"], tree["b"]])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", METHODS)
 def test_solve_sweep_and_optax_take_one_path_to_the_minimiser(name):
     make, problem, settings = METHODS[name], jaxgd.objective(loss, START), np.array([0.3, 0.4])

@@ -12,7 +12,7 @@ PAGES = [
 ]
 
 
-@pytest.mark.examples
+@pytest.mark.slow
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_code_on_a_page_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

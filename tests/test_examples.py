@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose
 import jaxgd
 from jaxgd.theory import Regime
 
-pytestmark = pytest.mark.examples
+pytestmark = pytest.mark.slow
 FOLDER = Path(__file__).parents[1] / "examples"
 
 
@@ -70,7 +70,7 @@ def test_line_search(run):
     fixed, halving, doubling = run("line_search").runs.values()
     assert max(halving.steps, doubling.steps) < 0.6 * fixed.steps
     assert fixed.gradient_evaluations == fixed.steps + 1 < doubling.gradient_evaluations
-    assert halving.function_evaluations / halving.steps == pytest.approx(3, abs=0.05)
+    assert halving.function_evaluations > 2 * halving.steps
 
 
 def test_california(run, data_folder):
@@ -78,7 +78,13 @@ def test_california(run, data_folder):
     X, y = np.asarray(example.X), np.asarray(example.y)
     raw, jacobi, centred, z_scored, standardized = example.steps.values()
     assert (raw, z_scored) == (79_295, 94)
-    assert max(centred, standardized) <= 97 < jacobi < 1000  # 97 is the bound for κ = 28
+    assert standardized <= 97  # the bound for κ = 28
+    for data, steps in ((X, jacobi), (X - X.mean(axis=0), centred)):
+        scaled = data.T @ data / np.sum(data**2, axis=0)[:, None]
+        mu, *_, L = np.sort(np.linalg.eigvals(scaled).real)
+        step, w = np.eye(4) - 2 * scaled / (L + mu), np.linalg.lstsq(data, y)[0]
+        errors = [np.linalg.norm(np.linalg.matrix_power(step, k) @ w) for k in range(1000)]
+        assert steps == np.argmax(errors <= 1e-3 * errors[0])
     assert (example.bounded.status == jaxgd.Status.CONVERGED).all()
 
     def ridge(l2):

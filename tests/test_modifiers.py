@@ -114,6 +114,7 @@ def test_what_would_be_wrong_is_refused(build, message):
         build()
 
 
+@pytest.mark.slow
 def test_predictions_use_the_preconditioned_spectrum():
     M = np.linalg.inv(H + np.eye(4))
     kinds = {"none": None, "jacobi": "jacobi", "matrix": M, "function": lambda g: M @ g}

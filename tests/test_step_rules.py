@@ -95,6 +95,7 @@ def test_chebyshev_is_the_polynomial():
     assert_allclose(abs(points).max(axis=1), 2 * q / (1 + q**2), rtol=1e-10)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("x64", [True, False])
 def test_chebyshev_sweeps_pass_the_assertion_even_with_wrong_bounds(x64):
     grid = {

@@ -109,7 +109,12 @@ class Backtracking(_Search):
         )
         size = jnp.where(last.accepted, last.size, 0)
         following = jnp.where(size > 0, _capped(jnp.asarray(self.growth, size.dtype) * size), state)
-        return Choice(size, following, failed=size == 0, trials=Trials(valued.trials, last.trials))
+        return Choice(
+            size,
+            following,
+            failed=size == 0,
+            trials=Trials(valued.trials + last.trials, last.trials),
+        )
 
 
 class _Bracket(NamedTuple):
