@@ -124,7 +124,7 @@ def assert_smooth(problem: ProblemLike, L: float, points: Any = None, *, seed: i
         radii = np.r_[0, np.geomspace(1e-2, 10, 31)][:, None] * (1 + float(trees.max_abs(start)))
         offsets = (radii * rng.normal(size=(32, start.size))).astype(start.dtype)
         points = jax.vmap(unravel)(start[None] + offsets)
-        inside = np.isfinite(jax.vmap(problem.value)(points))
+        inside = jnp.isfinite(jax.vmap(problem.value)(points))
         points = jax.tree.map(lambda leaf: leaf[inside], points)
     else:
         points = _points(problem, points, consecutive=False)

@@ -81,7 +81,7 @@ def expectations(runs: xr.Dataset, cells: xr.DataArray) -> Expectation:
     if not all(name in runs for name in names):
         return result
     look = {name: _Lookup(runs[name], cells) for name in [*names, SHAPES_VARIABLE] if name in runs}
-    known = np.isfinite([look[name](...) for name in names[2:]]).all(axis=0)
+    known = np.isfinite(np.stack([look[name](...) for name in names[2:]])).all(axis=0)
     shaped = np.zeros_like(known)
     if SHAPES_VARIABLE in look:
         shaped = np.isfinite(look[SHAPES_VARIABLE].table[:, 0, 0])[look[SHAPES_VARIABLE].rows]

@@ -178,4 +178,4 @@ def mode_regimes(method: Method, eigenvalues: Any) -> Any:
         Regime.OSCILLATING: discriminant < 0,
         Regime.ALTERNATING: s < 0,
     }
-    return xp.select(list(cases.values()), [int(r) for r in cases], int(Regime.MONOTONE))
+    return xp.select(list(cases.values()), [int(r) for r in cases], int(Regime.MONOTONE))[()]
