@@ -52,17 +52,15 @@ class Cursor(NamedTuple):
 
 
 def _pairwise_sum(terms: Array) -> Array:
-    count = terms.shape[-1]
-    if count <= 1:
-        return terms.sum(axis=-1)
-    # XLA fuses the halving well only for powers of two. Other lengths are split into those,
-    # except that between 16 and 32 it is faster to let two halves of 16 overlap.
-    if 16 < count < 32:
-        fresh = np.broadcast_to(np.arange(16) >= 32 - count, (*terms.shape[:-1], 16))
-        return _pairwise_sum(terms[..., :16] + terms[..., -16:] * fresh.astype(terms.dtype))
-    half = 1 << (count.bit_length() - 2)
-    total = _pairwise_sum(terms[..., :half] + terms[..., half : 2 * half])
-    return total if count == 2 * half else total + _pairwise_sum(terms[..., 2 * half :])
+    if 16 < terms.shape[-1] < 32:  # XLA fuses these lengths badly: let two halves of 16 overlap
+        fresh = np.broadcast_to(np.arange(16) >= 32 - terms.shape[-1], (*terms.shape[:-1], 16))
+        terms = terms[..., :16] + terms[..., -16:] * fresh.astype(terms.dtype)
+    odd_ones = []
+    while (count := terms.shape[-1]) > 1:
+        half = count // 2
+        odd_ones += [terms[..., -1]] if count % 2 else []
+        terms = terms[..., :half] + terms[..., half : 2 * half]
+    return sum(odd_ones, terms.sum(axis=-1))
 
 
 class Job(NamedTuple):
