@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import scipy.sparse
-from jax import Array, lax
+from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from jaxgd import checks, trees
@@ -64,10 +64,7 @@ class _Full(Preconditioner):
         vector, unravel = ravel_pytree(grad)
         if len(self.values) != vector.size:
             raise ValueError(f"M is {self.values.shape}, but x has {vector.size} entries")
-        product = jnp.matmul(
-            self.values.astype(vector.dtype), vector, precision=lax.Precision.HIGHEST
-        )
-        return unravel(product)
+        return unravel(trees.matmul(self.values.astype(vector.dtype), vector))
 
 
 class _Applied(Preconditioner):

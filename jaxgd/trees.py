@@ -55,6 +55,11 @@ def dot(a: Params, b: Params, total: Callable[[Array], Array] = jnp.sum) -> Arra
     return functools.reduce(jnp.add, sums)
 
 
+def matmul(a: Any, b: Any) -> Array:
+    """a @ b at full precision: a GPU's default of TF32 would falsify a rate."""
+    return jnp.matmul(a, b, precision=jax.lax.Precision.HIGHEST)
+
+
 def max_abs(tree: Params) -> Array:
     """The largest magnitude of any entry."""
     largest = [jnp.max(jnp.abs(vector), initial=0) for vector in real_vectors(tree)]

@@ -14,10 +14,10 @@ from jaxgd.krylov import Correction
 from jaxgd.oracle import MAX_FACTORED_DIM, Evaluation
 from jaxgd.problems import data
 from jaxgd.problems.base import MAX_EIGENBASIS_DIM
-from jaxgd.problems.matrices import Dense, Diagonal, matmul
+from jaxgd.problems.matrices import Dense, Diagonal
 from jaxgd.problems.quadratic import ROUNDING, ConstantHessian, Diagonalised
 from jaxgd.problems.vector import start_vector
-from jaxgd.trees import Scalar
+from jaxgd.trees import Scalar, matmul
 
 _QR_BLOCK_ENTRIES = 8000
 

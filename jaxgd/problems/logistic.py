@@ -14,9 +14,8 @@ from jaxgd.oracle import Evaluation
 from jaxgd.problems import data
 from jaxgd.problems.base import Attainment
 from jaxgd.problems.least_squares import design_matrix, ridge_weights
-from jaxgd.problems.matrices import matmul
 from jaxgd.problems.vector import VectorProblem, start_vector
-from jaxgd.trees import Scalar
+from jaxgd.trees import Scalar, matmul
 
 
 class Logistic(VectorProblem):

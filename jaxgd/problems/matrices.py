@@ -1,16 +1,13 @@
 """Diagonal, dense and sparse matrices behind one interface."""
 
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-
-def matmul(a: Any, b: Any) -> Array:
-    """a @ b at full precision: a GPU's default of TF32 would falsify a rate."""
-    return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
+from jaxgd.trees import matmul
 
 
 class Diagonal(eqx.Module):

@@ -15,9 +15,9 @@ from jaxgd.krylov import Correction
 from jaxgd.oracle import Evaluation
 from jaxgd.problems import data
 from jaxgd.problems.base import MAX_EIGENBASIS_DIM, Eigenbasis, Modes
-from jaxgd.problems.matrices import Diagonal, Sparse, matmul
+from jaxgd.problems.matrices import Diagonal, Sparse
 from jaxgd.problems.vector import VectorProblem, start_vector
-from jaxgd.trees import Scalar
+from jaxgd.trees import Scalar, matmul
 
 ROUNDING = 8
 """What a decomposition leaves below this many epsilons of the whole is taken for zero."""
@@ -53,10 +53,8 @@ class ConstantHessian(VectorProblem):
 
     def points_in(self, vectors: Array) -> tuple[Array, Array | None]:
         """The start and the minimiser in another basis."""
-        known = self.minimiser is not None
-        return matmul(self.start, vectors), matmul(
-            self.params(self.minimiser), vectors
-        ) if known else None
+        minimiser = None if self.minimiser is None else matmul(self.params(self.minimiser), vectors)
+        return matmul(self.start, vectors), minimiser
 
     @abc.abstractmethod
     def diagonalised(self) -> "Diagonalised": ...

@@ -82,8 +82,8 @@ class Job(NamedTuple):
         """A fast norm, too low on underflow and infinite on overflow: safe to screen with."""
         return jnp.sqrt(trees.dot(tree, tree, self.total))
 
-    def _step(self, x: Params, state: Any, here: Any) -> Step:
-        step = self.method.step(x, state, Oracle(here.grad, here.value, self.problem))
+    def _step(self, x: Params, state: Any, grad: Params, value: Array | None) -> Step:
+        step = self.method.step(x, state, Oracle(grad, value, self.problem))
         if not isinstance(step, Step) or (step.increment is None) == (step.point is None):
             raise TypeError(
                 f"{type(self.method).__name__}.step must return a jaxgd.Step "
@@ -101,12 +101,9 @@ class Job(NamedTuple):
         here = self.problem.evaluate(x)
         state = self.method.init(x, Oracle(here.grad, here.value, self.problem))
         try:
-            step, reads_value = (
-                jax.eval_shape(self._step, x, state, Evaluation._make([None, here.grad])),
-                False,
-            )
+            step, reads_value = jax.eval_shape(self._step, x, state, here.grad, None), False
         except MissingValue:
-            step, reads_value = jax.eval_shape(self._step, x, state, here), True
+            step, reads_value = jax.eval_shape(self._step, x, state, here.grad, here.value), True
         here = trees.cast_like(here, here)
         carries_grad = step.evaluation is not None or not self.pace.blocks
         carries_value = carries_grad and (reads_value or not self.problem.gradient_shows_all)
@@ -139,7 +136,8 @@ class Job(NamedTuple):
 
     def move(self, cursor: Cursor) -> tuple[Cursor, Params]:
         """The cursor one step on, and that step before it was rounded into x."""
-        step = self._step(cursor.x, cursor.state, self.look(cursor))
+        here = self.look(cursor)
+        step = self._step(cursor.x, cursor.state, here.grad, here.value)
         if step.point is None:
             change = trees.cast_like(step.increment, cursor.x)
             x = optax.tree.add(cursor.x, change)

@@ -8,9 +8,8 @@ from jax import Array
 from jaxgd import trees
 from jaxgd.preconditioners import Preconditioner, as_preconditioner
 from jaxgd.problems.base import MAX_EIGENBASIS_DIM, Modes, Problem
-from jaxgd.problems.matrices import matmul
 from jaxgd.problems.quadratic import ConstantHessian, modes_of
-from jaxgd.trees import Params
+from jaxgd.trees import Params, matmul
 
 
 class Spectrum(NamedTuple):
