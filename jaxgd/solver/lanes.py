@@ -10,8 +10,9 @@ from typing import Any, NamedTuple, Protocol
 from jax import Array
 
 from jaxgd import trees
-from jaxgd.solver.job import Job, Pace
+from jaxgd.solver.job import Job
 from jaxgd.solver.options import Options
+from jaxgd.solver.pace import Pace
 
 
 class Lanes(Protocol):

@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import jax.numpy as jnp
 import optax
 
 from jaxgd import trees
@@ -14,14 +13,12 @@ from jaxgd.methods.optax_bridge import as_method
 from jaxgd.problems.base import Problem
 from jaxgd.problems.objective import objective
 from jaxgd.problems.vector import VectorProblem
-from jaxgd.solver.history import advance_recording
-from jaxgd.solver.job import Job, Pace
-from jaxgd.solver.lanes import Lanes, SingleLane
-from jaxgd.solver.loop import advance
+from jaxgd.solver.job import Job
+from jaxgd.solver.lanes import SingleLane
 from jaxgd.solver.options import HistoryLike, Metrics, parse_options
-from jaxgd.solver.rate import Measurement, measure
-from jaxgd.solver.run import Run, start
+from jaxgd.solver.pace import Pace
 from jaxgd.solver.solution import Solution
+from jaxgd.solver.stages import run_to_end
 from jaxgd.trees import Params, Scalar
 
 _LBFGS = optax.lbfgs()  # made once, since each one has its own compiled code
@@ -97,36 +94,3 @@ def solve(
 @trees.jit
 def _solve(job: Job) -> Solution:
     return run_to_end(SingleLane(job))
-
-
-def run_to_end(lanes: Lanes) -> Solution:
-    """Start, advance and finish every run."""
-    options = lanes.options
-    records: dict[str, Any] = {}
-    run = lanes.each(start)
-    if options.history is None:
-        run = advance(lanes, run, options.max_steps)
-    else:
-        run, records = advance_recording(lanes, run, options.history)
-    return lanes.each(_finish, run, measure(lanes, run), records)
-
-
-def _finish(job: Job, run: Run, measured: Measurement, records: dict[str, Any]) -> Solution:
-    options = job.options
-    if options.history is not None:
-        records = {"step": jnp.arange(options.records) * options.history.every, **records}
-    return Solution(
-        x=job.metric("x", *run.at),
-        value=run.latest.value,
-        grad_norm=run.latest.grad_norm,
-        steps=run.at.steps,
-        status=run.status,
-        rate=measured.rate,
-        rate_step=measured.step,
-        initial_grad_norm=run.first.grad_norm,
-        function_evaluations=job.metric("function_evaluations", *run.at),
-        gradient_evaluations=job.metric("gradient_evaluations", *run.at),
-        separable=jnp.asarray(False) if run.hopeless is None else run.hopeless,
-        metrics={name: job.metric(name, *run.at) for name in options.reported},
-        history=records,
-    )

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from jaxgd import trees
 from jaxgd.methods.base import Method
-from jaxgd.solver.job import Pace
+from jaxgd.solver.pace import Pace
 from jaxgd.trees import Params
 
 _CPU_OPTIONS = (

@@ -13,10 +13,11 @@ import numpy as np
 from jax import Array, lax
 
 from jaxgd import trees
-from jaxgd.solver.job import Job, Pace
+from jaxgd.solver.job import Job
 from jaxgd.solver.options import Options
+from jaxgd.solver.pace import Pace
 from jaxgd.solver.solution import Solution
-from jaxgd.solver.solve import run_to_end
+from jaxgd.solver.stages import run_to_end
 from jaxgd.sweeps.builders import built
 from jaxgd.sweeps.plan import Plan
 from jaxgd.sweeps.tables import unzip
