@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: sweep test test-slow lint bench
+.PHONY: sweep test test-slow lint bench gpu-check
 
 sweep: $(VENV)/installed
 	$(BIN)/jaxgd sweep $(ARGS)
@@ -21,6 +21,12 @@ lint: $(VENV)/installed-lint
 
 bench: $(VENV)/installed-benchmarks
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# It installs nothing: PYTHON must have JAX's GPU build, pytest and the peers.
+gpu-check:
+	$(PYTHON) -c "import jax; jax.devices('gpu')"
+	$(PYTHON) -m pytest -q -m gpu tests/test_gpu.py
+	$(PYTHON) -m benchmarks accelerator
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

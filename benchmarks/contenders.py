@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import jaxopt
 import numpy as np
 import optax
 import optimistix
@@ -26,6 +25,14 @@ class Answer(NamedTuple):
     value: Any
 
 
+def _problem(sweep: Sweep) -> Any:
+    if sweep.kappas is not None:
+        return jaxgd.conditioned_quadratic
+    if sweep.logistic:
+        return jaxgd.logistic(*sweep.table, l2=1 / len(sweep.table[1]))
+    return jaxgd.quadratic(*sweep.matrix) if sweep.matrix else jaxgd.least_squares(*sweep.table)
+
+
 def with_jaxgd(sweep: Sweep) -> Callable[[], Answer]:
     """The whole public call: building the problem, the statuses, the rates and the Dataset."""
     grid: dict[str, Any] = {"step_size": sweep.step_sizes}
@@ -35,13 +42,7 @@ def with_jaxgd(sweep: Sweep) -> Callable[[], Answer]:
         grid["momentum"] = sweep.momentum
 
     def call() -> Answer:
-        problem: Any = jaxgd.conditioned_quadratic
-        if sweep.kappas is None:
-            problem = (
-                jaxgd.quadratic(*sweep.matrix)
-                if sweep.matrix
-                else jaxgd.least_squares(*sweep.table)
-            )
+        problem = _problem(sweep)
         method = jaxgd.gd if sweep.momentum is None else jaxgd.heavy_ball
         runs = jaxgd.sweep(
             problem, method, grid, tol=TOL, max_steps=sweep.max_steps, progress=False
@@ -68,11 +69,16 @@ def _as_given(sweep: Sweep, kappa: jax.Array, *data: jax.Array) -> Function:
         return _quadratic(lambda x: x @ data[0], data[1])
     X, y = data
 
-    def function(w: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def squares(w: jax.Array) -> tuple[jax.Array, jax.Array]:
         residual = X @ w - y
         return jnp.mean(residual**2) / 2, residual @ X / len(y)
 
-    return function
+    def cross_entropy(w: jax.Array) -> tuple[jax.Array, jax.Array]:
+        margins = y * (X @ w)
+        value = jnp.sum(jax.nn.softplus(-margins)) + w @ w / 2
+        return value / len(y), (w - (y * jax.nn.sigmoid(-margins)) @ X) / len(y)
+
+    return cross_entropy if sweep.logistic else squares
 
 
 def _diagonalised(sweep: Sweep, _: jax.Array, A: jax.Array, b: jax.Array) -> Function:
@@ -148,6 +154,8 @@ def _optimistix(
 def _jaxopt(
     function: Function, x0: jax.Array, optimizer: Any, start: jax.Array, budget: int
 ) -> Answer:
+    import jaxopt  # noqa: PLC0415 (it is unmaintained, and the other peers run without it)
+
     solver = jaxopt.OptaxSolver(
         function,
         optimizer,

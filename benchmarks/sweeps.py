@@ -10,17 +10,17 @@ from benchmarks.workloads import Sweep
 HEADER = ("Sweep", "Library", "Warm", "First call", "Peak memory", "Warm ÷ jaxgd")
 
 
-def _prepare(contender: str, workload: Callable[[], Sweep]) -> Callable[[], Answer]:
+def prepare(contender: str, workload: Callable[[], Sweep]) -> Callable[[], Answer]:
     return CONTENDERS[contender](workload())
 
 
 def rows(workloads: dict[str, Callable[[], Sweep]]) -> Iterator[tuple[str, ...]]:
     for title, workload in workloads.items():
-        ours = measure(partial(_prepare, "jaxgd", workload))
+        ours = measure(partial(prepare, "jaxgd", workload))
         for name in CONTENDERS:
-            if name == BY_HAND and workload().kappas is not None:
+            if name == BY_HAND and (workload().kappas is not None or workload().logistic):
                 continue
-            timing = ours if name == "jaxgd" else measure(partial(_prepare, name, workload))
+            timing = ours if name == "jaxgd" else measure(partial(prepare, name, workload))
             check_agreement(ours.answer, timing.answer)
             yield (
                 title if timing is ours else "",

@@ -13,12 +13,14 @@ import jax
 import psutil
 
 _SECONDS_OF_REPEATS = 1.5
+_SECONDS_OF_ONE_REPEAT = 5
 
 
 class Timing(NamedTuple):
     first: float  # seconds, compilation included
     warm: float  # seconds, the least of the repeats
     peak: float  # MiB above the process's size before the first call
+    before: float  # MiB, that size
     answer: Any
 
 
@@ -35,13 +37,13 @@ def _measure(prepare: Callable[[], Callable[[], Any]]) -> Timing:
     call = prepare()
     before = psutil.Process().memory_info().rss
     first, answer = _timed(call)
-    repeats = [_timed(call)[0] for _ in range(2)]
+    repeats = [_timed(call)[0] for _ in range(1 if first > _SECONDS_OF_ONE_REPEAT else 2)]
     while sum(repeats) < _SECONDS_OF_REPEATS:
         repeats.append(_timed(call)[0])
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
         1 if sys.platform == "darwin" else 1024
     )
-    return Timing(first, min(repeats), (peak - before) / 2**20, answer)
+    return Timing(first, min(repeats), (peak - before) / 2**20, before / 2**20, answer)
 
 
 def measure(prepare: Callable[[], Callable[[], Any]]) -> Timing:

@@ -21,6 +21,7 @@ class Sweep:
     dim: int = 0
     matrix: tuple[Any, ...] = field(default=())  # A, b
     table: tuple[Any, ...] = field(default=())  # X, y
+    logistic: bool = False  # y holds signs, and l2 = 1/N
 
 
 def _steps_past(edge: float, count: int) -> np.ndarray:
@@ -47,11 +48,20 @@ def least_squares(rows: int, dim: int, steps: int) -> Sweep:
     return Sweep(_steps_past(edge, steps), max_steps=500, dim=dim, table=(X, y))
 
 
+def logistic(rows: int, dim: int, steps: int) -> Sweep:
+    rng = np.random.default_rng(rows)
+    X = rng.normal(size=(rows, dim)) * np.geomspace(0.3, 1, dim)
+    y = np.sign(X @ rng.normal(size=dim) / 4 + rng.logistic(size=rows))
+    edge = 8 / np.linalg.eigvalsh(X.T @ X / rows)[-1]
+    return Sweep(_steps_past(edge, steps), max_steps=2000, dim=dim, table=(X, y), logistic=True)
+
+
 MAIN: dict[str, Callable[[], Sweep]] = {
     "κ map 32 × 512, d = 32, GD": partial(kappa_map, 32, 512, 32),
     "κ map 32 × 512, d = 32, heavy ball": partial(kappa_map, 32, 512, 32, 0.9),
     "dense d = 128, 2,048 steps": partial(dense, 128, 2048),
     "least squares 20,640 × 8, 256 steps": partial(least_squares, 20_640, 8, 256),
+    "logistic 2,000 × 50, 256 steps": partial(logistic, 2000, 50, 256),
 }
 OTHER_SIZES: dict[str, Callable[[], Sweep]] = {
     "κ map 50 × 700, d = 10, GD": partial(kappa_map, 50, 700, 10),
@@ -63,4 +73,11 @@ OTHER_SIZES: dict[str, Callable[[], Sweep]] = {
     "dense d = 300, 500 steps": partial(dense, 300, 500),
     "least squares 10,000 × 20, 300 steps": partial(least_squares, 10_000, 20, 300),
     "least squares 100,000 × 5, 100 steps": partial(least_squares, 100_000, 5, 100),
+}
+LARGE: dict[str, Callable[[], Sweep]] = {
+    "κ map 256 × 4,096, d = 32, GD": partial(kappa_map, 256, 4096, 32),
+    "κ map 256 × 4,096, d = 32, heavy ball": partial(kappa_map, 256, 4096, 32, 0.9),
+    "dense d = 256, 16,384 steps": partial(dense, 256, 16_384),
+    "logistic 20,000 × 100, 2,048 steps": partial(logistic, 20_000, 100, 2048),
+    "logistic 2,000 × 50, 256 steps": partial(logistic, 2000, 50, 256),
 }

@@ -45,3 +45,5 @@ from .theory import predict_rate as predict_rate
 from .theory import tuned as tuned
 from .theory.spectra import spectrum as spectrum
 from .tuning import landmarks as landmarks
+
+__version__: str

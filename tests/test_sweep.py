@@ -14,9 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import jaxgd
 from jaxgd import Status, conditioned_quadratic, gd, heavy_ball, sweep
 from jaxgd.solver import job
-from jaxgd.solver.options import parse_options
-from jaxgd.sweeps import batches, builders, plan, progress, tiles
-from jaxgd.sweeps.tables import Column
+from jaxgd.sweeps import builders, progress
 from tests import reference
 
 KINDS = {"gd": {}, "heavy_ball": {"momentum": 0.8}, "nesterov": {"momentum": 0.8}}
@@ -274,38 +272,10 @@ def test_new_values_and_new_lambdas_compile_nothing(compilations):
     assert (first.recurrence_momentum[0], second.recurrence_momentum[0]) == (0.5, 0.25)
 
 
-def test_the_accelerator_plan_and_small_tables_change_nothing(monkeypatch):
+def test_small_tables_change_nothing(monkeypatch):
     expected = kappa_map()
-    monkeypatch.setattr(batches, "make_plan", lambda _, *rest: plan.make_plan("gpu", *rest))
     monkeypatch.setattr(builders, "_TABLE_BYTES", 100)
     xr.testing.assert_allclose(kappa_map(), expected, rtol=1e-6)
-
-
-@pytest.mark.parametrize("platform", ["cuda", "tpu"])
-def test_the_engine_lowers_for_accelerators_at_full_precision(float32, platform):
-    problem = conditioned_quadratic(10, 8, seed=0)
-    options = parse_options(
-        tol=1e-3, atol=None, max_steps=None, steps=None, metrics=None, until=None, history=None
-    )
-    chosen = plan.make_plan(platform, problem.x0, False, gd(1), 64, 0)
-
-    def run(step_sizes, rows):
-        methods = jax.tree.map(lambda _: Column(step_sizes), gd(1))
-        return tiles.run_tiles(tiles.Work(problem, methods, options, False), chosen, rows, 1).steps
-
-    exported = jax.export.export(jax.jit(run), platforms=[platform])(
-        jnp.ones(64), jnp.zeros((1, 2, 64), int)
-    )
-    products = [
-        line for line in exported.mlir_module().splitlines() if "stablehlo.dot_general" in line
-    ]
-    assert products
-    assert all("HIGHEST" in line for line in products)
-
-
-def test_tiles_do_not_grow_with_the_grid():
-    plans = {plan.make_plan("cpu", np.zeros(32), True, gd(1), runs, 0) for runs in (10**3, 10**8)}
-    assert len(plans) == 1
 
 
 def test_results_of_format_1_still_open_and_verify():

@@ -8,43 +8,51 @@ from jax import Array, lax
 
 from jaxgd.solver.job import Job
 from jaxgd.solver.lanes import Lanes
-from jaxgd.solver.loop import advance
-from jaxgd.solver.options import History
+from jaxgd.solver.loop import advance, has_work
+from jaxgd.solver.options import History, Options
 from jaxgd.solver.run import Run
 
 
-def advance_recording(lanes: Lanes, run: Run, history: History) -> tuple[Run, dict[str, Any]]:
-    """Take every run to its end. Records past a run's end are NaN."""
-    options = lanes.options
+def _history(options: Options) -> History:
+    return options.history or History()
 
-    def read(job: Job, run: Run) -> dict[str, Any]:
-        values = {name: job.metric(name, *run.at) for name in history.names}
-        return jax.tree.map(
-            lambda v: v if jnp.issubdtype(v.dtype, jnp.inexact) else v.astype(float), values
-        )
 
-    def blank(job: Job, run: Run) -> dict[str, Any]:
-        return jax.tree.map(
-            lambda v: jnp.full((options.records, *v.shape), jnp.nan, v.dtype), read(job, run)
-        )
+def _read(job: Job, run: Run) -> dict[str, Any]:
+    values = {name: job.metric(name, *run.at) for name in _history(job.options).names}
+    return jax.tree.map(
+        lambda v: v if jnp.issubdtype(v.dtype, jnp.inexact) else v.astype(float), values
+    )
+
+
+def blank_records(job: Job, run: Run) -> dict[str, Any]:
+    """All NaN, which records past a run's end stay."""
+    return jax.tree.map(
+        lambda v: jnp.full((job.options.records, *v.shape), jnp.nan, v.dtype), _read(job, run)
+    )
+
+
+def advance_recording(
+    lanes: Lanes, run: Run, records: dict[str, Any], limit: Array
+) -> tuple[Run, dict[str, Any]]:
+    """`advance`, with a halt wherever a record is due."""
+    every, count = _history(lanes.options).every, lanes.options.records
 
     def record(carry: tuple[Array, Run, Any]) -> tuple[Array, Run, Any]:
         index, run, records = carry
-        due = index * history.every
-        run = advance(lanes, run, jnp.minimum(due, options.max_steps))
+        due = index * every
+        run = advance(lanes, run, jnp.minimum(due, limit))
 
         def write(job: Job, run: Run, records: Any) -> Any:
             # The last stretch may end between two records.
-            slot, inside = jnp.minimum(index, options.records - 1), index < options.records
+            slot, inside = jnp.minimum(index, count - 1), index < count
 
             def put(column: Array, value: Array) -> Array:
                 value = jnp.where(inside & (run.at.steps == due), value, column[slot])
                 return lax.dynamic_update_index_in_dim(column, value, slot, 0)
 
-            return jax.tree.map(put, records, read(job, run))
+            return jax.tree.map(put, records, _read(job, run))
 
         return index + 1, run, lanes.each(write, run, records)
 
-    first = (jnp.int32(0), run, lanes.each(blank, run))
-    _, run, records = lax.while_loop(lambda carry: jnp.any(carry[1].status < 0), record, first)
-    return run, records
+    first = (jnp.min(run.at.steps) // every, run, records)
+    return lax.while_loop(lambda carry: has_work(carry[1], limit), record, first)[1:]

@@ -1,10 +1,11 @@
-"""The stages of a run: start, advance and finish."""
+"""The stages of a run: begin, proceed and conclude."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+from jax import Array
 
-from jaxgd.solver.history import advance_recording
+from jaxgd.solver.history import advance_recording, blank_records
 from jaxgd.solver.job import Job
 from jaxgd.solver.lanes import Lanes
 from jaxgd.solver.loop import advance
@@ -13,16 +14,32 @@ from jaxgd.solver.run import Run, start
 from jaxgd.solver.solution import Solution
 
 
-def run_to_end(lanes: Lanes) -> Solution:
-    """Start, advance and finish every run."""
-    options = lanes.options
-    records: dict[str, Any] = {}
+class Progress(NamedTuple):
+    """All there is to a run in flight. It has a fixed size, so runs can change tiles."""
+
+    run: Run
+    records: dict[str, Any]
+
+
+def begin(lanes: Lanes) -> Progress:
     run = lanes.each(start)
-    if options.history is None:
-        run = advance(lanes, run, options.max_steps)
-    else:
-        run, records = advance_recording(lanes, run, options.history)
+    return Progress(run, {} if lanes.options.history is None else lanes.each(blank_records, run))
+
+
+def proceed(lanes: Lanes, progress: Progress, limit: Array) -> Progress:
+    """Take every run on to step `limit`, or to its end if that comes first."""
+    if lanes.options.history is None:
+        return progress._replace(run=advance(lanes, progress.run, limit))
+    return Progress(*advance_recording(lanes, *progress, limit))
+
+
+def conclude(lanes: Lanes, progress: Progress) -> Solution:
+    run, records = progress
     return lanes.each(_finish, run, measure(lanes, run), records)
+
+
+def run_to_end(lanes: Lanes) -> Solution:
+    return conclude(lanes, proceed(lanes, begin(lanes), lanes.options.max_steps))
 
 
 def _finish(job: Job, run: Run, measured: Measurement, records: dict[str, Any]) -> Solution:

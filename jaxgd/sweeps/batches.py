@@ -1,7 +1,8 @@
 """Pairs each batch of problems with each batch of methods, and runs the cells they make."""
 
 import dataclasses
-from collections.abc import Callable
+import functools
+import math
 from typing import Any
 
 import jax
@@ -10,47 +11,39 @@ import xarray as xr
 
 from jaxgd import trees
 from jaxgd.problems.base import Eigenbasis, Problem
-from jaxgd.solver.options import Options
 from jaxgd.solver.solution import Solution
+from jaxgd.sweeps import memory
 from jaxgd.sweeps.builders import Batch, Builder, Deferred, Runs
-from jaxgd.sweeps.dataset import Results
-from jaxgd.sweeps.plan import make_plan
-from jaxgd.sweeps.predictions import Predictor
+from jaxgd.sweeps.ledger import Ledger
+from jaxgd.sweeps.plan import Demand, make_plan
+from jaxgd.sweeps.predictions import Predictor, longest_first
+from jaxgd.sweeps.programs import Programs
+from jaxgd.sweeps.rounds import execute, stages_of
 from jaxgd.sweeps.tables import map_rows, on_host, row, unzip
-from jaxgd.sweeps.tiles import Work, execute
+from jaxgd.sweeps.tiles import Work
 
 _RUNS_TO_SHARE_A_MATRIX = 32
 
 
 class Sweeper:
-    def __init__(
-        self,
-        problems: Builder,
-        methods: Builder,
-        options: Options,
-        keep_params: bool,
-        rotate: bool,
-        device: Any,
-        report: Callable[[int], None],
-    ) -> None:
+    def __init__(self, problems: Builder, methods: Builder, ledger: Ledger, rotate: bool) -> None:
         self.problems, self.methods, self.grid = problems, methods, problems.grid
-        self.options, self.keep_params, self.report = options, keep_params, report
-        self.device = device
+        self.ledger, self.options, self.keep_params = ledger, ledger.options, ledger.keep_params
         # A user's metric needs x in the original basis at every look.
-        self.rotate = rotate and not options.own_metrics
-        self.results = Results(self.grid, options, keep_params)
+        self.rotate = rotate and not self.options.own_metrics
 
     def run(self) -> xr.Dataset:
         method_batches = list(self.methods.batches())
         predictor = Predictor(
-            self.problems, self.methods, method_batches, self.options, self.results
+            self.problems, self.methods, method_batches, self.options, self.ledger.results
         )
         rotates = self.rotate and any(b.example.rotation_equivariant for b in method_batches)
         cells_by_problem = self.grid.cells_by(self.problems.axes)
-        for problems in self.problems.batches():
+        method_positions = self.grid.positions(self.methods.axes)
+        for problems in self.problems.batches(self._admit):
             cells = cells_by_problem[problems.start : problems.start + problems.size]
-            problem_rows = np.repeat(np.arange(problems.size), cells.shape[1])
-            settings = self.grid.position(cells.ravel(), self.methods.axes)
+            problem_rows = np.arange(problems.size, dtype=cells.dtype).repeat(cells.shape[1])
+            settings = method_positions.take(cells.ravel())
             basis = None
             if not isinstance(problems.table, Deferred) and (rotates or predictor.needs_basis):
                 basis = map_rows(lambda problem: problem.eigenbasis(), problems.table)
@@ -60,25 +53,35 @@ class Sweeper:
                 if runs.cells.size:
                     if problems.example.start_given:
                         methods.example.check_start(problems.example.start)
-                    self.results.methods[type(methods.example).__name__] = None
-                    runs = predictor.record(runs, problems, methods, basis)
-                    self._run_batch(runs, problems, methods, basis)
-        return self.results.dataset()
+                    self.ledger.open_batch(int(runs.cells[0]), problems, methods)
+                    lengths = predictor.record(runs, problems, methods, basis)
+                    self._run_batch(runs, lengths, problems, methods, basis)
+        names = dict.fromkeys(type(batch.example).__name__ for batch in method_batches)
+        return self.ledger.close({"method": ", ".join(names), "rotate": int(self.rotate)})
+
+    def _admit(self, problem: Problem) -> None:
+        each = memory.recorded_bytes(self.options, self.keep_params, problem.start)
+        memory.check_results(self.grid.size, each)
 
     def _run_batch(
-        self, runs: Runs, problems: Batch, methods: Batch, basis: Eigenbasis | None
+        self,
+        runs: Runs,
+        lengths: np.ndarray | None,
+        problems: Batch,
+        methods: Batch,
+        basis: Eigenbasis | None,
     ) -> None:
+        ragged = lengths is None and not self.options.fixed_length
+        runs = runs if lengths is None else runs.select(longest_first(lengths))
+        run = functools.partial(self._run_tiles, problems.example, methods, ragged)
         if basis is not None and self.rotate and methods.example.rotation_equivariant:
             vectors = on_host(basis.vectors, problems.size) if self._returns_points() else None
-            self._run_tiles(
-                runs, basis.problem, problems.example, methods, rotated=True, vectors=vectors
-            )
+            run(runs, basis.problem, rotated=True, vectors=vectors)
         elif self._worth_one_by_one(runs, problems):
             for index in np.unique(runs.problem_rows):
-                own = runs.select(runs.problem_rows == index)
-                self._run_tiles(own, row(problems.table, index), problems.example, methods)
+                run(runs.select(runs.problem_rows == index), row(problems.table, index))
         else:
-            self._run_tiles(runs, problems.table, problems.example, methods)
+            run(runs, problems.table)
 
     def _returns_points(self) -> bool:
         return self.keep_params or self.options.uses("x")
@@ -91,26 +94,47 @@ class Sweeper:
 
     def _run_tiles(
         self,
-        runs: Runs,
-        table: Any,
         example: Problem,
         methods: Batch,
+        ragged: bool,
+        runs: Runs,
+        table: Any,
         rotated: bool = False,
         vectors: np.ndarray | None = None,
     ) -> None:
-        x0 = example.start
-        records = self.options.records * (4 + trees.size(x0) * self.options.uses("x"))
-        own_bytes = 8 * records + sum(column.nbytes // len(column) for column in unzip(table)[0])
-        cheap = rotated or example.is_diagonal
-        plan = make_plan(
-            self.device.platform, x0, cheap, methods.example, runs.cells.size, own_bytes
+        host, cheap = self.ledger.host, rotated or example.is_diagonal
+        # The plan is that of the whole share, so a resumed sweep rounds as the first attempt did.
+        share = math.ceil(runs.cells.size / host.size)
+        runs = runs.select(self.ledger.to_do(runs.cells))
+        if not runs.cells.size:
+            return
+        own_bytes = sum(column.nbytes // len(column) for column in unzip(table)[0])
+        own_bytes += memory.recorded_bytes(self.options, False, example.start)
+        step_bytes = 0 if cheap else memory.gradient_bytes(example)
+        demand = Demand(
+            share,
+            example.start,
+            methods.example,
+            cheap,
+            own_bytes,
+            step_bytes,
+            ragged,
+            self.ledger.saves,
         )
+        device = host.devices[0]
+        plan = make_plan(device.platform, len(host.devices), memory.free_bytes(device), demand)
         work = Work(table, methods.table, self.options, self.keep_params)
-        for chosen, solution in execute(work, plan, np.stack(runs[1:]), self.device):
+        programs = Programs(stages_of(plan), work, plan, host.devices)
+        *_, last = compiled = programs.compiled.values()
+        memory.check_results(self.grid.size, memory.nbytes(last.out_info) // plan.runs_per_call)
+        memory.check_device(compiled, min(plan.workers, math.ceil(share / plan.width)), device)
+
+        def deliver(chosen: np.ndarray, solution: Solution) -> None:
             if vectors is not None:
                 solution = _rotated_back(solution, vectors, runs.problem_rows[chosen])
-            self.results.put_solutions(runs.cells[chosen], solution)
-            self.report(len(chosen))
+            self.ledger.deliver(runs.cells[chosen], solution)
+
+        execute(programs, np.stack(runs[1:]), int(self.options.max_steps), deliver)
 
 
 def _rotated_back(solution: Solution, vectors: np.ndarray, problem_rows: np.ndarray) -> Solution:

@@ -49,7 +49,7 @@ class Runs(NamedTuple):
     method_rows: np.ndarray
 
     def select(self, chosen: np.ndarray) -> "Runs":
-        return Runs(*(array[chosen] for array in self))
+        return self if chosen.dtype == bool and chosen.all() else Runs(*(a[chosen] for a in self))
 
 
 def _parameters(role: str, fn: Callable[..., Any], grid: Grid) -> tuple[list[str], bool]:
@@ -106,18 +106,20 @@ class Builder:
             build(corner)
         return [build(corners[0]), build(corners[-1])]
 
-    def batches(self) -> Iterator[Batch]:
-        """Validate all settings before anything runs, then build the tables one at a time."""
+    def batches(self, admit: Callable[[Any], None] = lambda _: None) -> Iterator[Batch]:
+        """Show `admit` an object of every structure, then build the tables one at a time."""
         if not self.named:
             example = self._call({})
+            admit(example)
             yield Batch(0, 1, example, example)
             return
         count, positions = self.grid.count(self.traced), range(self.grid.count(self.concrete))
         groups = [self.fixed | self._values(self.concrete, position) for position in positions]
         for settings in groups[1:]:
-            self._corners(settings)
+            admit(self._corners(settings)[0])
         for group, settings in enumerate(groups):
             low, high = self._corners(settings)
+            admit(low)
             # Two results differ in their static parts when these are fresh closures.
             defer = trees.split(low)[1] != trees.split(high)[1]
             rows = count if defer else _rows_that_fit(low, high, count)

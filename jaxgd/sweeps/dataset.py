@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
@@ -35,6 +35,23 @@ _OWN_NAMES = (
     "iteration",
 )
 
+Piece: TypeAlias = dict[str, Any]
+"""Some runs' results: their "cells", then "end/<name>" and "history/<name>" with a row each."""
+
+
+def as_piece(cells: np.ndarray, solution: Solution) -> Piece:
+    ends = {name: getattr(solution, name) for name in MEASURED} | solution.metrics
+    piece = {"cells": cells}
+    for kind, tree in (("end", ends | {"x": solution.x}), ("history", solution.history)):
+        for path, values in jax.tree.leaves_with_path(tree):
+            piece[f"{kind}/{_dotted(path)}"] = _storable(values)
+    return piece
+
+
+def _storable(values: Any) -> np.ndarray:
+    """NetCDF has no 16-bit floats."""
+    return values.astype(np.float32) if values.dtype.kind == "V" or values.dtype == "f2" else values
+
 
 @dataclass
 class _Variable:
@@ -51,7 +68,7 @@ class Results:
     def __init__(self, grid: Grid, options: Options, keep_params: bool) -> None:
         self._grid, self._options = grid, options
         self._variables: dict[str, _Variable] = {}
-        self.methods: dict[str, None] = {}
+        self._stored_as: dict[str, str] = {}
         metrics = set(options.reported) - set(BUILT_IN_METRICS)
         taken = {*_OWN_NAMES, *options.reported, *["x"] * keep_params}
         for argument, clash in (
@@ -72,8 +89,6 @@ class Results:
         inner: Sequence[str] = (),
     ) -> None:
         """Store one value for each of `cells`, in a variable that varies along `axes` only."""
-        if values.dtype.kind == "V" or values.dtype == np.float16:  # NetCDF has no 16-bit floats
-            values = values.astype(np.float32)
         if name not in self._variables:
             axes = [axis for axis in self._grid.axes if axis in axes]
             inner = [*inner, *(f"{name}_dim{i}" for i in range(values.ndim - 1 - len(inner)))]
@@ -94,23 +109,25 @@ class Results:
         place: Any = (rows, *map(slice, values.shape[1:]))
         variable.values[place] = values
 
-    def put_solutions(self, cells: np.ndarray, solution: Solution) -> None:
-        axes = list(self._grid.axes)
-        for name, values in (
-            {n: getattr(solution, n) for n in MEASURED} | solution.metrics
-        ).items():
-            self.put(name, axes, cells, values)
-        for path, values in jax.tree.leaves_with_path({"x": solution.x}):
-            self.put(_dotted(path), axes, cells, values)
-        for path, values in jax.tree.leaves_with_path(solution.history):
-            name = _dotted(path)
-            inner = [f"{name}_dim{i}" for i in range(values.ndim - 2)]
-            self.put(f"history_{name}", axes, cells, values, ["iteration", *inner])
+    def put_piece(self, piece: Piece) -> None:
+        for key, values in piece.items():
+            kind, _, name = key.partition("/")
+            inner = []
+            if kind == "history":
+                inner = ["iteration", *(f"{name}_dim{i}" for i in range(values.ndim - 2))]
+                name = f"history_{name}"
+            if kind != "cells":
+                self.put(name, list(self._grid.axes), piece["cells"], values, inner)
+                self._stored_as[key] = name
 
-    def dataset(self) -> xr.Dataset:
+    def piece(self, cells: np.ndarray) -> Piece:
+        rows = {key: self._variables[name].values[cells] for key, name in self._stored_as.items()}
+        return {"cells": cells, **rows}
+
+    def dataset(self, attrs: dict[str, Any]) -> xr.Dataset:
         grid, options = self._grid, self._options
         coords: dict[str, Any] = {name: axis.labels for name, axis in grid.axes.items()}
-        coords |= {n: v for n, v in grid.fixed.items() if isinstance(v, bool | int | float | str)}
+        coords |= grid.plain
         if options.history is not None:
             coords["iteration"] = np.arange(options.records) * options.history.every
         variables: dict[str, Any] = {}
@@ -124,14 +141,8 @@ class Results:
             "flag_meanings": " ".join(s.name for s in Status),
         }
         variables["status"] += (flags,)
-        attrs: dict[str, Any] = {
-            "format_version": FORMAT_VERSION,
-            "method": ", ".join(self.methods),
-        }
-        attrs["fixed_steps" if options.fixed_length else "max_steps"] = int(options.max_steps)
-        if options.tol is not None:
-            attrs |= {"tol": options.tol, "atol": options.atol}
-        return xr.Dataset(variables, coords, attrs)
+        dtype = {"dtype": self._variables["grad_norm"].values.dtype.name}
+        return xr.Dataset(variables, coords, {"format_version": FORMAT_VERSION} | attrs | dtype)
 
 
 def _dotted(path: Any) -> str:

@@ -68,6 +68,8 @@ class Grid:
             else:
                 self.fixed[name] = entry.item() if hasattr(entry, "__array__") else entry
         self.size = self.count(list(self.axes))
+        self.plain = {n: v for n, v in self.fixed.items() if isinstance(v, int | float | str)}
+        self._index = np.int32 if self.size < 2**31 else np.int64
 
     def shape(self, names: Sequence[str]) -> tuple[int, ...]:
         return tuple(len(self.axes[name].labels) for name in names)
@@ -86,6 +88,15 @@ class Grid:
     def cells_by(self, names: Sequence[str]) -> np.ndarray:
         """All cells, with a row for each position in the smaller grid of these axes."""
         order = list(self.axes)
-        cells = np.arange(self.size).reshape(self.shape(order))
+        cells = np.arange(self.size, dtype=self._index).reshape(self.shape(order))
         cells = np.moveaxis(cells, [order.index(name) for name in names], range(len(names)))
         return cells.reshape(self.count(names), -1)
+
+    def positions(self, names: Sequence[str]) -> np.ndarray:
+        """The `position` of every cell."""
+        rest = [name for name in self.axes if name not in names]
+        positions = np.arange(self.count(names), dtype=self._index).repeat(self.count(rest))
+        order = [*names, *rest]
+        return (
+            positions.reshape(self.shape(order)).transpose([*map(order.index, self.axes)]).ravel()
+        )

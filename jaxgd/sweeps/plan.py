@@ -1,11 +1,13 @@
 """How a batch of runs is cut up for a device. Every device runs the same engine."""
 
-import os
+import math
 from typing import Any, NamedTuple
 
 from jaxgd import trees
 from jaxgd.methods.base import Method
-from jaxgd.solver.pace import Pace
+from jaxgd.solver.pace import Blocks, Pace
+from jaxgd.solver.run import BLOCK
+from jaxgd.sweeps.threads import cores
 from jaxgd.trees import Params
 
 _CPU_OPTIONS = (
@@ -15,19 +17,60 @@ _CPU_OPTIONS = (
     ("xla_cpu_copy_insertion_use_region_analysis", True),
 )
 _CPU_TILE_BYTES = 2**28
-_ACCELERATOR_TILE_BYTES = 2**31
 _COPIES_OF_X = 24  # the state, the marks of a run, the window of steps and their temporaries
 _SMALL = 1024  # unknowns; up to here, runs go on the last axis
 
+# Each gear replays the block that the one before threw away, in one round trip.
+_GEOMETRIC_GEARS = (
+    Blocks((257,), "ends", 64),
+    Blocks((33,), "ends", 32, 8),
+    Blocks((5,), "ends", 4, 7),
+)
+_GEARS = (Blocks((257,), "entries", 32), Blocks((33,), "steps", 16, 8), Blocks((5,), "steps", 4, 7))
+_FULL_BYTES = 2**30
+
+
+class Demand(NamedTuple):
+    """What a batch of runs asks of a device.
+
+    Attributes:
+        cheap: the problem is a diagonal quadratic.
+        own_bytes: what each run keeps besides its working state: data and records.
+        step_bytes: what it makes and drops within a step.
+        ragged: the runs end at different steps, and nothing foretells which.
+        saved: finished runs are wanted as soon as they end.
+    """
+
+    runs: int
+    x0: Params
+    method: Method
+    cheap: bool
+    own_bytes: int = 0
+    step_bytes: int = 0
+    ragged: bool = False
+    saved: bool = False
+
+    @property
+    def kept_bytes(self) -> int:
+        return (
+            self.own_bytes + _COPIES_OF_X * trees.size(self.x0) * trees.real_dtype(self.x0).itemsize
+        )
+
+    @property
+    def run_bytes(self) -> int:
+        return self.kept_bytes + self.step_bytes
+
 
 class Plan(NamedTuple):
-    """The shape of the work on one device.
+    """The shape of the work.
 
     Attributes:
         width: runs in a tile. They share a loop, which ends when the last of them does.
-        tiles_per_call: tiles run by one call of the compiled code.
+        tiles_per_call: the most tiles that a device runs in one call of the compiled code.
         workers: threads making those calls.
         run_axis: where the runs lie in every array of a tile, 0 or -1.
+        devices: how many share each call.
+        in_rounds: pause now and then to pack the unfinished runs into fewer tiles.
     """
 
     width: int
@@ -35,37 +78,57 @@ class Plan(NamedTuple):
     workers: int
     run_axis: int
     pace: Pace
-    compiler_options: tuple[tuple[str, Any], ...]
+    compiler_options: tuple[tuple[str, Any], ...] = ()
+    devices: int = 1
+    in_rounds: bool = False
+
+    @property
+    def runs_per_call(self) -> int:
+        return self.devices * self.tiles_per_call * self.width
 
 
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def make_plan(platform: str, devices: int, free_bytes: int, demand: Demand) -> Plan:
+    """Plan runs that share their compiled code, for devices with so much memory each."""
+    plan = (_for_cpu if platform == "cpu" else _for_accelerator)(devices, demand)
+    budget = free_bytes // (4 * plan.workers)
+    width = min(plan.width, math.ceil(demand.runs / devices))
+    width = max(1, min(width, _power_of_two(budget / demand.run_bytes, math.floor)))
+    tiles = math.ceil(demand.runs / width)
+    plan = plan._replace(width=width, devices=min(devices, tiles))
+    per_call = tiles / plan.devices / plan.workers
+    if demand.ragged and (per_call > 1 or demand.saved):
+        fitting = _power_of_two(budget / (width * demand.kept_bytes), math.floor)
+        tiles_per_call = min(_power_of_two(per_call, math.ceil), fitting, 256)
+        return plan._replace(tiles_per_call=tiles_per_call, in_rounds=True)
+    return plan
 
 
-def make_plan(
-    platform: str, x0: Params, cheap: bool, method: Method, runs: int, own_bytes: int
-) -> Plan:
-    """Plan `runs` runs that share their compiled code.
+def _power_of_two(number: float, rounding: Any) -> int:
+    """So that a little more or less, of runs or of free memory, compiles nothing new."""
+    return 2 ** rounding(math.log2(max(number, 1)))
 
-    Args:
-        cheap: the problem is a diagonal quadratic.
-        own_bytes: what each run holds besides its working state: data and records.
-    """
-    dim, itemsize = trees.size(x0), trees.real_dtype(x0).itemsize
-    run_bytes = own_bytes + _COPIES_OF_X * dim * itemsize
-    ends_only = cheap and method.geometric_modes
-    pace = Pace(ends_only=ends_only, measures_rate=method.has_linear_rate)
-    run_axis = -1 if dim <= _SMALL else 0
-    if platform != "cpu":
-        # Launches and round trips are the cost: few wide tiles, many steps to a launch.
-        width = max(1, min(runs, _ACCELERATOR_TILE_BYTES // run_bytes))
-        pace = pace._replace(blocks=(129,) * cheap, unroll=16)
-        return Plan(width, 1, 1, run_axis, pace, ())
+
+def _run_axis(demand: Demand) -> int:
+    return -1 if trees.size(demand.x0) <= _SMALL else 0
+
+
+def _for_cpu(devices: int, demand: Demand) -> Plan:
     # A tile should fit the L1 cache. XLA vectorises 32 runs at a time, and the 8 more keep
     # the arrays from lying a multiple of 4 KiB apart, which stalls their loads.
-    width = 8 + 32 * min(4, max(1, 32 // dim))
-    width = max(1, min(width, runs, _CPU_TILE_BYTES // run_bytes))
-    blocks, unroll = ((257, 33), 4) if ends_only else ((33,), 1)
-    pace = pace._replace(blocks=blocks * cheap, unroll=unroll, pairwise=run_axis == -1)
-    tiles_per_call = max(1, min(32, _CPU_TILE_BYTES // 16 // (width * run_bytes))) if cheap else 1
-    return Plan(width, tiles_per_call, _cores(), run_axis, pace, _CPU_OPTIONS)
+    width = 8 + 32 * min(4, max(1, 32 // trees.size(demand.x0)))
+    width = max(1, min(width, _CPU_TILE_BYTES // demand.run_bytes))
+    geometric, run_axis = demand.method.geometric_modes, _run_axis(demand)
+    gear = Blocks((257, 33), "ends", 4) if geometric else Blocks((33,), "steps", 1)
+    pace = Pace((gear,) * demand.cheap, 1, run_axis == -1, demand.method.has_linear_rate)
+    fitting = _CPU_TILE_BYTES // 16 // (width * demand.run_bytes)
+    tiles_per_call = max(1, min(32, fitting)) if demand.cheap else 1
+    return Plan(width, tiles_per_call, max(1, cores() // devices), run_axis, pace, _CPU_OPTIONS)
+
+
+def _for_accelerator(devices: int, demand: Demand) -> Plan:
+    """Launches and round trips are the cost: wide tiles, and many steps to each of them."""
+    width = _power_of_two(_FULL_BYTES / demand.run_bytes, math.floor)
+    gears = _GEOMETRIC_GEARS if demand.method.geometric_modes else _GEARS
+    pace = Pace(gears, stride=5) if demand.cheap else Pace(stride=BLOCK)
+    pace = pace._replace(measures_rate=demand.method.has_linear_rate)
+    return Plan(width, 1, 1, _run_axis(demand), pace)

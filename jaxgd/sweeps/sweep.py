@@ -1,5 +1,6 @@
 """Every combination of a grid, each run as `solve` would run it."""
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,6 +13,9 @@ from jaxgd.solver.options import HistoryLike, Metrics, parse_options
 from jaxgd.sweeps.batches import Sweeper
 from jaxgd.sweeps.builders import Role, make_builders
 from jaxgd.sweeps.grid import Grid
+from jaxgd.sweeps.hosts import find_host
+from jaxgd.sweeps.ledger import Ledger
+from jaxgd.sweeps.memory import check_results
 from jaxgd.sweeps.progress import progress_bar
 from jaxgd.trees import Scalar
 
@@ -31,16 +35,7 @@ _METHOD = Role("method", is_method, as_method)
 
 
 def find_device(device: Any) -> Any:
-    """A device, given one, the name of a platform, or None for the default."""
-    device = device or jax.default_device.value or jax.default_backend()
-    if not isinstance(device, str):
-        return device
-    try:
-        return jax.local_devices(backend=device)[0]
-    except RuntimeError:
-        raise ValueError(
-            f"device: JAX finds no {device!r} here; its default is {jax.default_backend()!r}"
-        ) from None
+    return find_host(device).devices[0]
 
 
 def sweep(
@@ -58,6 +53,7 @@ def sweep(
     keep_params: bool = False,
     rotate: bool = True,
     device: Any = None,
+    checkpoint: str | os.PathLike[str] | None = None,
     progress: bool = True,
 ) -> xr.Dataset:
     """Run a method on a problem for every combination of settings in a grid.
@@ -71,12 +67,17 @@ def sweep(
             objects. Floats and `seed` are traced; everything else is concrete.
         keep_params: also return each run's last point, as `x`.
         rotate: run a quadratic in its eigenbasis when the method cannot tell the difference.
-        device: a `jax.Device`, or "cpu", "gpu" or "tpu". JAX's default otherwise.
+        device: "cpu", "gpu" or "tpu" for all such devices, on all hosts; by default those of
+            JAX's default kind. A `jax.Device` or a list of them keeps the sweep to those.
+        checkpoint: a folder in which runs are saved as they finish. The same call resumes.
         progress: show a bar when a sweep takes long, on a terminal or in a notebook.
 
     Returns:
         `steps`, `status`, `value`, `grad_norm`, `rate` and, where theory applies,
         `predicted_rate` and all that `assert_contraction` needs.
+
+    Raises:
+        MemoryError: before it runs, with the size it would need, if it cannot fit.
 
     >>> import jaxgd
     >>> grid = {"kappa": [2.0, 10.0], "step_size": [0.5, 1.5, 2.5], "dim": 2}
@@ -93,8 +94,10 @@ def sweep(
         until=until,
         history=history,
     )
-    cells, device = Grid(grid), find_device(device)
+    cells, host = Grid(grid), find_host(device)
+    check_results(cells.size)
     problem_role = _SOLVED_PROBLEM if options.uses("distance") else _PROBLEM
-    with jax.default_device(device), progress_bar(cells.size, progress) as report:
+    with jax.default_device(host.devices[0]), progress_bar(cells.size, progress) as report:
         problems, methods = make_builders({problem_role: problem, _METHOD: method}, cells)
-        return Sweeper(problems, methods, options, keep_params, rotate, device, report).run()
+        ledger = Ledger(cells, options, keep_params, host, checkpoint, report)
+        return Sweeper(problems, methods, ledger, rotate).run()

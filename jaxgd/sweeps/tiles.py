@@ -1,23 +1,21 @@
-"""Runs in tiles: the compiled code, and the threads that feed it."""
+"""Runs in tiles: the code that is compiled for a sweep."""
 
 import dataclasses
 import functools
-import math
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxgd import trees
+from jaxgd.solver import stages
 from jaxgd.solver.job import Job
+from jaxgd.solver.lanes import Lanes
 from jaxgd.solver.options import Options
 from jaxgd.solver.pace import Pace
 from jaxgd.solver.solution import Solution
-from jaxgd.solver.stages import run_to_end
 from jaxgd.sweeps.builders import built
 from jaxgd.sweeps.plan import Plan
 from jaxgd.sweeps.tables import unzip
@@ -71,93 +69,64 @@ class _Tile:
         return stacked.swapaxes(0, 1) if self._plan.run_axis == 0 else stacked
 
 
-def run_tiles(work: Work, plan: Plan, rows: Array, count: Array) -> Solution:
-    """Run the first `count` tiles of `rows`, which is (tile, table, run).
+class Call(NamedTuple):
+    """The tiles that one device works through in one go.
 
-    Every array of the result starts with (tile, run).
+    Attributes:
+        rows: (tile, table, run): each run's row in the two tables.
+        slots: (tile, run): each run's place in the pool, if there is one.
+        count: (1,): how many of the tiles are in use.
+        limit: (1,): the step at which to pause.
     """
+
+    rows: Any
+    slots: Any
+    count: Any
+    limit: Any
+
+
+Stage: TypeAlias = Callable[[Lanes, Any, Array], Any]
+"""Takes a tile's runs, their `Progress` from the pool, and a step limit."""
+
+
+def _wanted(solution: Solution, work: Work) -> Solution:
+    history = {name: values for name, values in solution.history.items() if name != "step"}
+    x = solution.x if work.keep_params else None
+    return dataclasses.replace(solution, x=x, history=history, **_LEFT_OUT)
+
+
+def whole(lanes: Lanes, _: None, limit: Array) -> Solution:
+    return stages.run_to_end(lanes)
+
+
+def begin(lanes: Lanes, _: None, limit: Array) -> stages.Progress:
+    return stages.begin(lanes)
+
+
+def conclude(lanes: Lanes, progress: stages.Progress, limit: Array) -> Solution:
+    return stages.conclude(lanes, progress)
+
+
+proceed = stages.proceed
+
+
+def run_tiles(stage: Stage, work: Work, plan: Plan, call: Call, pool: Any = None) -> Any:
+    """Put each tile through a stage. The arrays of `pool` and the result start with (tile, run)."""
 
     @jax.jit  # traced once, for the shapes and for the loop
-    def run_tile(rows: Array) -> Solution:
-        solution = run_to_end(_Tile(work, plan, rows))
-        history = {name: values for name, values in solution.history.items() if name != "step"}
-        x = solution.x if work.keep_params else None
-        solution = dataclasses.replace(solution, x=x, history=history, **_LEFT_OUT)
-        return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, plan.run_axis, 0), solution)
+    def run_tile(index: Array) -> Any:
+        def take(leaf: Array) -> Array:
+            runs = leaf.reshape(len(leaf) * plan.width, *leaf.shape[2:])[call.slots[index]]
+            return jnp.moveaxis(runs, 0, plan.run_axis)
 
-    def fill(index: Array, results: Solution) -> Solution:
+        result = stage(_Tile(work, plan, call.rows[index]), jax.tree.map(take, pool), call.limit[0])
+        result = _wanted(result, work) if isinstance(result, Solution) else result
+        return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, plan.run_axis, 0), result)
+
+    def fill(index: Array, results: Any) -> Any:
         put = functools.partial(lax.dynamic_update_index_in_dim, index=index, axis=0)
-        return jax.tree.map(put, results, run_tile(rows[index]))
+        return jax.tree.map(put, results, run_tile(index))
 
-    shapes = run_tile.eval_shape(rows[0])
-    blank = jax.tree.map(lambda leaf: jnp.zeros((len(rows), *leaf.shape), leaf.dtype), shapes)
-    return lax.fori_loop(0, count, fill, blank)
-
-
-def _run_split(
-    numbers: list[Any], rows: Array, count: Array, skeleton: trees.Skeleton, plan: Plan
-) -> Solution:
-    return run_tiles(skeleton.fill(numbers), plan, rows, count)
-
-
-@functools.cache
-def _jitted(compiler_options: tuple[tuple[str, Any], ...]) -> Any:
-    return jax.jit(_run_split, static_argnums=(3, 4), compiler_options=dict(compiler_options))
-
-
-def _compile(plan: Plan, *args: Any) -> Any:
-    """Compile in the calling thread, whose JAX settings the workers do not inherit."""
-    try:
-        return _jitted(plan.compiler_options).lower(*args, plan).compile()
-    except jax.errors.JaxRuntimeError as error:
-        # The options only tune for speed, and XLA retires them without notice.
-        if "compile option" not in str(error):
-            raise
-        return _jitted(()).lower(*args, plan).compile()
-
-
-def _placed(number: Any, device: Any) -> Any:
-    there = number.devices() == {device} if isinstance(number, Array) else np.ndim(number) == 0
-    return number if there else jax.device_put(number, device)
-
-
-@functools.cache
-def _pool(workers: int) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(workers, "jaxgd")
-
-
-def execute(
-    work: Work, plan: Plan, rows: np.ndarray, device: Any
-) -> Iterator[tuple[np.ndarray, Solution]]:
-    """Run `rows`, which is (table, run), neighbours in one tile.
-
-    Yields the numbers of some runs and their results, on the host, until all are done.
-    """
-    runs = rows.shape[1]
-    tiles = math.ceil(runs / plan.width)
-    # The last tile is filled up with copies of its last run.
-    members = np.minimum(np.arange(tiles * plan.width), runs - 1).reshape(tiles, plan.width)
-    calls = min(tiles, plan.workers * math.ceil(tiles / plan.tiles_per_call / plan.workers))
-    numbers, skeleton = trees.split(work)
-    numbers = [_placed(number, device) for number in numbers]
-    blank = np.zeros((plan.tiles_per_call, 2, plan.width), np.int32)
-    compiled = _compile(plan, numbers, blank, np.int32(0), skeleton)
-    x64 = jax.enable_x64.value
-
-    def call(first: int) -> tuple[np.ndarray, Solution]:
-        chosen = members[first::calls]  # dealt out in turn, so that all calls take equally long
-        table_rows = blank.copy()
-        table_rows[: len(chosen)] = rows[:, chosen].swapaxes(0, 1)
-        with jax.enable_x64(x64):
-            results = compiled(numbers, table_rows, np.int32(len(chosen)))
-        chosen = chosen.ravel()
-        chosen = chosen[: 1 + np.searchsorted(chosen, runs - 1)]
-
-        def flatten(leaf: Array) -> np.ndarray:
-            return np.asarray(leaf).reshape(-1, *leaf.shape[2:])[: len(chosen)]
-
-        return chosen, jax.tree.map(flatten, results)
-
-    yield from (map if min(calls, plan.workers) == 1 else _pool(plan.workers).map)(
-        call, range(calls)
-    )
+    shapes = run_tile.eval_shape(np.int32(0))
+    blank = jax.tree.map(lambda leaf: jnp.zeros((len(call.rows), *leaf.shape), leaf.dtype), shapes)
+    return lax.fori_loop(np.int32(0), call.count[0], fill, blank)

@@ -14,22 +14,37 @@ class Outlook(NamedTuple):
     length: np.ndarray  # a rough number of steps, good for sorting
 
 
-@np.errstate(all="ignore")
-def outlook(modes: Modes, problem_rows: np.ndarray, recurrence: Recurrence, tol: float) -> Outlook:
-    """`modes` has a row per problem, and `recurrence` an entry per run.
+class Extremes(NamedTuple):
+    """The least and the greatest mode present, as two rows with an entry per problem.
 
     The recurrences with a factor below any bound form a triangle in (s, p), and (s, p) is
-    affine in λ. So the slowest mode is always one of the two extremes.
+    affine in λ. So the slowest mode is always one of these two.
     """
+
+    eigenvalues: np.ndarray
+    log_share: np.ndarray  # of the starting gradient
+
+
+@np.errstate(all="ignore")
+def extremes(modes: Modes) -> Extremes:
+    """`modes` has a row per problem."""
     present = modes.gradient != 0
     least = np.where(present, modes.eigenvalues, np.inf).argmin(axis=1)
     greatest = np.where(present, modes.eigenvalues, -np.inf).argmax(axis=1)
     ends = np.arange(len(present)), np.stack([least, greatest])
-    eigenvalues = np.where(present[ends], modes.eigenvalues[ends], np.nan).astype(float)
-    share = np.log(np.abs(modes.gradient[ends]) / np.abs(modes.gradient).max(axis=1))
+    share = np.abs(modes.gradient[ends]) / np.abs(modes.gradient).max(axis=1)
+    eigenvalues = np.where(present[ends], modes.eigenvalues[ends], np.nan)
+    return Extremes(eigenvalues.astype(float), np.log(share).astype(np.float32))
 
-    factors = roots(recurrence, eigenvalues[:, problem_rows]).larger
-    rate, share, decay = factors.max(axis=0), share[:, problem_rows], np.log(factors)
-    shrinking = ((np.log(tol) - share) / decay).max(axis=0)
-    growing = np.where(decay > 0, (np.log(1e6) - share) / decay, np.inf).min(axis=0)
-    return Outlook(rate, np.nan_to_num(np.where(rate < 1, shrinking, growing)))
+
+@np.errstate(all="ignore")
+def outlook(
+    ends: Extremes, problem_rows: np.ndarray, recurrence: Recurrence, tol: float
+) -> Outlook:
+    """`problem_rows` and `recurrence` have an entry per run."""
+    eigenvalues, share = (rows.take(problem_rows, axis=1) for rows in ends)
+    factors = roots(recurrence, eigenvalues).larger
+    rate, decay = np.maximum(*factors), np.log(factors.astype(np.float32))
+    shrinking = np.maximum(*((np.log(np.float32(tol)) - share) / np.minimum(decay, -1e-9)))
+    growing = np.minimum(*((np.log(np.float32(1e6)) - share) / np.maximum(decay, 1e-9)))
+    return Outlook(rate, np.fmax(np.where(rate < 1, shrinking, growing), 0))

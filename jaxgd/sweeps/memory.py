@@ -1,0 +1,81 @@
+"""How much memory runs take, and the refusal of those that cannot fit."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+import psutil
+from rich.filesize import decimal
+
+from jaxgd import trees
+from jaxgd.problems.base import Problem
+from jaxgd.solver.options import Options
+
+_BYTES_OF_A_CELL = 128  # its results, and the indices that lead to it
+_MARKED = 1009  # a number of runs that no other axis is likely to have as its length
+
+
+def nbytes(tree: Any) -> int:
+    """Of arrays, or of their shapes."""
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+def free_bytes(device: Any = None) -> int:
+    """On a device that has memory of its own, or else on the host."""
+    stats = None if device is None else device.memory_stats()
+    if stats and "bytes_limit" in stats:
+        return stats["bytes_limit"] - stats["bytes_in_use"]
+    return psutil.virtual_memory().available
+
+
+def recorded_bytes(options: Options, keep_params: bool, x: Any) -> int:
+    """What one run returns on request, taking each metric for one number."""
+    names = () if options.history is None else options.history.names
+    points = keep_params + options.records * ("x" in names)
+    return points * nbytes(x) + options.records * len(names) * trees.real_dtype(x).itemsize
+
+
+def check_results(cells: int, bytes_each: int = 0) -> None:
+    """Refuse a sweep whose results cannot fit on the host."""
+    needed = cells * (_BYTES_OF_A_CELL + bytes_each)
+    if needed > 2**26 and needed > (free := free_bytes()):
+        raise MemoryError(
+            f"the results of {cells:,} runs need {decimal(needed)}, and {decimal(free)} is free; "
+            "use a smaller grid, or keep less of each run (history, metrics, keep_params)"
+        )
+
+
+def check_device(compiled: Iterable[Any], workers: int, device: Any) -> None:
+    """Refuse compiled code that cannot fit beside its data, which is in place already."""
+    uses = filter(None, (program.memory_analysis() for program in compiled))
+    sizes = [use.temp_size_in_bytes + 2 * use.output_size_in_bytes for use in uses]
+    needed = workers * max(sizes, default=0)
+    if needed > 2**26 and needed > (free := free_bytes(device)):
+        raise MemoryError(
+            f"the runs need {decimal(needed)} on {device}, and {decimal(free)} is free; "
+            "use less data a step, or record less"
+        )
+
+
+def _gradients(numbers: list[Any], skeleton: trees.Skeleton) -> Any:
+    problem = skeleton.fill(numbers)
+    starts = jax.tree.map(lambda leaf: jax.lax.broadcast(leaf, [_MARKED]), problem.start)
+    return jax.vmap(problem.evaluate)(starts)
+
+
+_traced_gradients = jax.jit(_gradients, static_argnums=1)
+
+
+def _arrays_made(jaxpr: Any) -> Iterator[Any]:
+    for equation in jaxpr.eqns:
+        yield from (variable.aval for variable in equation.outvars)
+        for inner in jax.tree.leaves(equation.params):
+            if hasattr(inner, "eqns"):
+                yield from _arrays_made(inner)
+
+
+def gradient_bytes(problem: Problem) -> int:
+    """All the arrays that one run makes for one gradient: a measure of its work and its memory."""
+    arrays = _arrays_made(_traced_gradients.trace(*trees.split(problem)).jaxpr)
+    return nbytes([a for a in arrays if _MARKED in np.shape(a)]) // _MARKED
