@@ -48,6 +48,23 @@ def whole_number(name: str, value: Any, least: int, most: int = 2**31 - 2**10) -
     return int(number)
 
 
+def size(name: str, value: Any) -> int:
+    """A whole number from 1 that sets a shape."""
+    if is_traced(value):
+        raise TypeError(
+            f"{name} sets a shape and cannot be traced; in a grid, write it as integers"
+        )
+    return whole_number(name, value, 1)
+
+
+def fraction(name: str, value: Any) -> Any:
+    """One number strictly between 0 and 1."""
+    value = scalar(name, value)
+    if not is_traced(value) and not 0 < value < 1:
+        raise ValueError(f"{name} must be between 0 and 1, not {value!r}")
+    return value
+
+
 def finite(name: str, array: Any) -> None:
     """Refuse NaN and infinity, and say where the first one is."""
     if is_traced(array):

@@ -3,7 +3,7 @@
 import abc
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import equinox as eqx
 import jax
@@ -13,6 +13,7 @@ from jax import Array
 
 from jaxgd import trees
 from jaxgd.krylov import Correction, conjugate_gradients
+from jaxgd.penalties import Penalty
 from jaxgd.trees import Params, Scalar
 
 MAX_FACTORED_DIM = 512
@@ -33,7 +34,17 @@ def _value_and_grad(fn: Callable[[Params], Array], x: Params) -> Evaluation:
 
 
 class Function(eqx.Module):
-    """A real function of a pytree. Subclasses with known structure replace the derivatives."""
+    """A real function of a pytree. Subclasses with known structure replace the derivatives.
+
+    Attributes:
+        is_quadratic: the gradient is affine.
+    """
+
+    is_quadratic: ClassVar[bool] = False
+
+    def adapt(self, penalty: Penalty) -> Penalty:
+        """A penalty as it applies to this function's unknowns."""
+        return penalty
 
     @abc.abstractmethod
     def value(self, x: Params) -> Array:
@@ -79,10 +90,10 @@ class Function(eqx.Module):
             ).vector
             return trees.where(trees.max_abs(found) > 0, found, trees.scale(blind, grad))
         vector, unravel = trees.ravel_real(grad)
-        return unravel(_downhill_solve(self.hessian(x), vector, blind))
+        return unravel(downhill_solve(self.hessian(x), vector, blind))
 
 
-def _downhill_solve(hessian: Array, grad: Array, blind: Array) -> Array:
+def downhill_solve(hessian: Array, grad: Array, blind: Array) -> Array:
     """|H|⁻¹·grad, after scaling H so that units cannot pass for flatness."""
     rows = jnp.max(jnp.abs(hessian), axis=1)
     sizes = jnp.maximum(jnp.abs(jnp.diag(hessian)), trees.epsilon(grad) ** 0.5 * rows)
@@ -107,6 +118,8 @@ class Oracle:
         value: the value there.
         function: for trial points (`value`, `evaluate`) and curvature (`hvp`, `hessian`).
         constraint: the projection that a method with `projects = True` must apply, or None.
+        penalty: one whose prox a method with `takes_penalty = True` must apply, or None.
+        precondition: v ↦ Mv, which has been applied to `grad` already.
         true_grad: the gradient before any preconditioner.
     """
 
@@ -115,6 +128,18 @@ class Oracle:
     known_function: Function | None = None
     constraint: Callable[[Params], Params] | None = None
     unconditioned_grad: Params = None
+    penalty: Penalty | None = None
+    precondition: Callable[[Params], Params] = lambda v: v
+
+    @property
+    def is_restricted(self) -> bool:
+        return self.constraint is not None or self.penalty is not None
+
+    def prox(self, x: Params, size: Scalar) -> Params:
+        """Where the constraint or the penalty takes x, after a step of this size."""
+        if self.penalty is not None:
+            return self.penalty.prox(x, size)
+        return x if self.constraint is None else self.constraint(x)
 
     @property
     def true_grad(self) -> Params:

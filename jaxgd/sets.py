@@ -36,7 +36,7 @@ class Constraint(eqx.Module):
 
     def face(self, x: Params, grad: Params) -> Face:
         """From the projection alone, by steps x − t·g whose length is set by x, not by f."""
-        t, eps = _reach(x, grad), trees.epsilon(x)
+        t, eps = trees.reach(x, grad), trees.epsilon(x)
 
         def mapping(t: Array) -> Params:
             landed = self(trees.add_scaled(x, -t, grad))
@@ -61,20 +61,14 @@ class Constraint(eqx.Module):
         def reduced(v: Params) -> Params:
             tangent = along(v)
             bent = trees.add_scaled(along(hvp(tangent)), curvature, tangent)
-            return trees.add_scaled(bent, 1 / _reach(x, grad), optax.tree.sub(v, tangent))
+            return trees.add_scaled(bent, 1 / trees.reach(x, grad), optax.tree.sub(v, tangent))
 
         return conjugate_gradients(reduced, residual, trees.norm(x), radius)
 
     def is_open_towards(self, x: Params, direction: Params) -> Array:
         """Whether the set goes on for ever from x in this direction."""
-        far = trees.add_scaled(x, _reach(x, direction) / trees.epsilon(x) ** 2, direction)
+        far = trees.add_scaled(x, trees.reach(x, direction) / trees.epsilon(x) ** 2, direction)
         return trees.norm(optax.tree.sub(self(far), far)) <= 1e-4 * trees.norm(far)
-
-
-def _reach(x: Params, direction: Params) -> Array:
-    """The multiple of `direction` that is as long as x."""
-    own, other = (jnp.where(n > 0, n, 1) for n in (trees.norm(x), trees.norm(direction)))
-    return own / other
 
 
 class Separable(Constraint):
@@ -115,7 +109,7 @@ class Box(Separable):
 
     def blocked(self, x: Params, grad: Params) -> Params:
         def at_bound(x: Array, g: Array, lower: Array, upper: Array) -> Array:
-            return ((x <= lower) & (g > 0)) | ((x >= upper) & (g < 0))
+            return ((x <= lower) & (g > 0)) | ((x >= upper) & (g < 0)) | (lower == upper)
 
         return jax.tree.map(at_bound, x, grad, *self._bounds(x))
 

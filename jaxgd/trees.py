@@ -76,6 +76,12 @@ def norm(tree: Params) -> Array:
     return unit * jnp.sqrt(dot(scaled, scaled))
 
 
+def reach(x: Params, direction: Params) -> Array:
+    """The multiple of `direction` that is as long as x; a length of zero counts as 1."""
+    own, other = (jnp.where(n > 0, n, 1) for n in (norm(x), norm(direction)))
+    return own / other
+
+
 def where(condition: Array, new: Params, old: Params) -> Params:
     """`new` if the scalar condition holds, else `old`; a leaf they share costs nothing."""
     return jax.tree.map(lambda a, b: a if a is b else jnp.where(condition, a, b), new, old)
@@ -133,6 +139,11 @@ def matrix_of(linear: Callable[[Params], Params], x: Params) -> Array:
     return jax.lax.map(lambda e: ravel_real(linear(unravel(e)))[0], identity, batch_size=64).T
 
 
+def flat(tree: Params) -> Array:
+    """All entries as one real vector."""
+    return jnp.concatenate(real_vectors(tree))
+
+
 def ravel_real(tree: Params) -> tuple[Array, Callable[[Array], Params]]:
     """All entries as one real vector, and the way back."""
     leaves, treedef = jax.tree.flatten(tree)
@@ -140,11 +151,11 @@ def ravel_real(tree: Params) -> tuple[Array, Callable[[Array], Params]]:
 
     def unravel(vector: Array) -> Params:
         parts = iter(jnp.split(vector, np.cumsum([v.size for v in vectors])[:-1]))
-        flat = [
+        joined = [
             jax.lax.complex(next(parts), next(parts)) if jnp.iscomplexobj(x) else next(parts)
             for x in leaves
         ]
-        shaped = [v.reshape(x.shape).astype(x.dtype) for v, x in zip(flat, leaves, strict=True)]
+        shaped = [v.reshape(x.shape).astype(x.dtype) for v, x in zip(joined, leaves, strict=True)]
         return jax.tree.unflatten(treedef, shaped)
 
     return jnp.concatenate(vectors), unravel

@@ -8,9 +8,13 @@ import optax
 from jax import Array
 
 from jaxgd.oracle import Evaluation, Oracle
+from jaxgd.penalties import Penalty
 from jaxgd.preconditioners import Preconditioner
 from jaxgd.sets import Constraint
 from jaxgd.trees import Params, Scalar
+
+
+_PROMISES = ("rotation_equivariant", "geometric_modes", "projects", "takes_penalty", "active_set")
 
 
 class Trials(NamedTuple):
@@ -67,7 +71,7 @@ class Method(eqx.Module):
     >>> print(jaxgd.solve(lambda x: x**2, SignDescent(0.25), x0=1.0, tol=1e-6).steps)
     4
 
-    The first three attributes are promises, which a subclass that rewrites `step` must make anew.
+    The first five attributes are promises, which a subclass that rewrites `step` must make anew.
 
     Attributes:
         rotation_equivariant: rotating the problem rotates the iterates and changes nothing
@@ -75,6 +79,8 @@ class Method(eqx.Module):
         geometric_modes: on a quadratic, every step multiplies each eigenmode by a constant,
             so ‖g‖ is log-convex in the step and cannot dip unseen between two looks.
         projects: `step` applies `oracle.constraint`, and has the right fixed point with any.
+        takes_penalty: likewise for `oracle.penalty`, through `oracle.prox`.
+        active_set: `step` handles a box and an elastic net itself, and nothing else.
         own_geometry: it rescales the gradient in a way that no modifier may disturb.
         has_linear_rate: false spares the steps that measuring a rate takes.
     """
@@ -82,12 +88,14 @@ class Method(eqx.Module):
     rotation_equivariant: ClassVar[bool] = False
     geometric_modes: ClassVar[bool] = False
     projects: ClassVar[bool] = False
+    takes_penalty: ClassVar[bool] = False
+    active_set: ClassVar[bool] = False
     own_geometry: ClassVar[bool] = False
     has_linear_rate: ClassVar[bool] = True
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        for promise in ("rotation_equivariant", "geometric_modes", "projects"):
+        for promise in _PROMISES:
             if "step" in vars(cls) and promise not in vars(cls):
                 setattr(cls, promise, False)
 
@@ -100,6 +108,10 @@ class Method(eqx.Module):
 
     def feasible_set(self) -> Constraint | None:
         """The set that the iterates stay in. It decides what counts as stationary."""
+        return None
+
+    def added_penalty(self) -> Penalty | None:
+        """What the method adds to the objective. It too decides what counts as stationary."""
         return None
 
     def preconditioner(self) -> Preconditioner | None:

@@ -25,6 +25,7 @@ class GradientDescent(Method):
 
     rotation_equivariant: ClassVar[bool] = True
     projects: ClassVar[bool] = True
+    takes_penalty: ClassVar[bool] = True
 
     @property
     def geometric_modes(self) -> bool:  # type: ignore[override]

@@ -42,7 +42,7 @@ def _capped(size: Array) -> Array:
     return jnp.minimum(size, float(jnp.finfo(size.dtype).max) ** 0.9)
 
 
-class _Search(StepRule):
+class Search(StepRule):
     initial: Scalar = eqx.field(default=1.0, converter=_positive("initial"))
 
     def init(self, x: Params) -> Array:
@@ -56,7 +56,7 @@ class _Halving(NamedTuple):
     trials: Array
 
 
-class Backtracking(_Search):
+class Backtracking(Search):
     """Halve α until f⁺ ≤ f − α‖g‖²/2, or its equivalent for a projected or a mirror step.
 
     Every α ≤ 1/L passes, so L need not be known. A trial outside the domain is rejected.
@@ -124,7 +124,7 @@ class _Bracket(NamedTuple):
     trials: Array
 
 
-class Doubling(_Search):
+class Doubling(Search):
     """Double α while f falls, then bisect: a line search for the lowest point on the path.
 
     The slope at a trial says on which side of it that point lies, so the bracket cannot miss it.
@@ -142,6 +142,8 @@ class Doubling(_Search):
     rtol: Scalar = eqx.field(default=1e-3, converter=_positive("rtol"))
 
     def choose(self, path: Path, state: Array) -> Choice:
+        if path.oracle.penalty is not None:
+            raise ValueError("doubling takes no penalty: use backtracking()")
         oracle, here = path.oracle, _here(path.oracle)
         noise, searchable = value_noise(oracle), _can_search(oracle)
         rtol = jnp.maximum(jnp.asarray(self.rtol, state.dtype), 4 * trees.epsilon(state))

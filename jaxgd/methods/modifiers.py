@@ -1,6 +1,7 @@
 """Methods made from other methods."""
 
 import dataclasses
+from functools import partial
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from jaxgd import sets, trees
+from jaxgd import penalties, sets, trees
 from jaxgd.methods.base import Method, Recurrence, Step, Trials
 from jaxgd.methods.optax_bridge import as_method
 from jaxgd.oracle import Oracle
@@ -26,6 +27,10 @@ class _Modifier(Method):
     def own_geometry(self) -> bool:  # type: ignore[override]
         return self.method.own_geometry
 
+    @property
+    def has_linear_rate(self) -> bool:  # type: ignore[override]
+        return self.method.has_linear_rate
+
     def check_start(self, x: Params) -> None:
         self.method.check_start(x)
 
@@ -35,11 +40,19 @@ class _Modifier(Method):
     def feasible_set(self) -> sets.Constraint | None:
         return self.method.feasible_set()
 
+    def added_penalty(self) -> penalties.Penalty | None:
+        return self.method.added_penalty()
+
     def preconditioner(self) -> Preconditioner | None:
         return self.method.preconditioner()
 
     def __check_init__(self) -> None:
         constraint, preconditioner = self.feasible_set(), self.preconditioner()
+        if self.added_penalty() is not None and (constraint or preconditioner) is not None:
+            raise ValueError(
+                "a prox settles at the wrong point beside a constraint or a preconditioner; "
+                "write the constraint into the prox of a penalties.custom"
+            )
         if constraint is None or preconditioner is None:
             return
         if not (preconditioner.is_diagonal and isinstance(constraint, sets.Box)):
@@ -73,10 +86,12 @@ class Projected(_Modifier):
 
     def __check_init__(self) -> None:
         name = type(self.method).__name__
+        if self.method.active_set and isinstance(self.constraint, sets.Box):
+            return
         if self.method.own_geometry or self.method.feasible_set() is not None:
             raise ValueError(
                 f"{name} followed by a projection settles at the wrong point: it has a geometry "
-                "or a constraint of its own"
+                "or a constraint of its own. lbfgs takes a box, and fista any set"
             )
         if isinstance(self.method, Averaged):
             raise ValueError("project first: averaged(projected(method, constraint))")
@@ -99,11 +114,55 @@ class Projected(_Modifier):
         if x is None:
             raise ValueError("a projection needs the parameters: call update(grads, state, params)")
         step = self.method.step(x, state, dataclasses.replace(oracle, constraint=self.constraint))
-        if self.method.projects:
+        if self.method.projects or self.method.active_set:
             return step
         return step._replace(
             increment=None, point=self.constraint(_landing(x, step)), evaluation=None
         )
+
+
+class Proximal(_Modifier):
+    """A method for f + h, where the convex penalty h need not be smooth: x⁺ = prox(x − αg, α).
+
+    Gradient descent and FISTA keep their guarantees. The run reports f + h, and stops on what
+    the penalty leaves of the gradient.
+
+    Attributes:
+        penalty: one of `jaxgd.penalties`.
+
+    >>> import jaxgd
+    >>> method = jaxgd.proximal(jaxgd.gd(1), jaxgd.penalties.l1(2))
+    >>> print(jaxgd.solve(jaxgd.quadratic([1, 1], [1, 5]), method).x)
+    [0. 3.]
+    """
+
+    penalty: penalties.Penalty
+
+    def __check_init__(self) -> None:
+        if not isinstance(self.penalty, penalties.Penalty):
+            raise TypeError(
+                "penalty must be one of jaxgd.penalties, such as l1(weight) or "
+                f"custom(value, prox), not {self.penalty!r}"
+            )
+        by_orthants = self.method.active_set and isinstance(self.penalty, penalties.ElasticNet)
+        if not (self.method.takes_penalty or by_orthants):
+            raise ValueError(
+                f"{type(self.method).__name__} followed by a prox settles at the wrong point; use "
+                "gd, heavy_ball or fista, or lbfgs with l1 or elastic_net"
+            )
+
+    def added_penalty(self) -> penalties.Penalty:
+        return self.penalty
+
+    def init(self, x: Params, oracle: Oracle) -> Any:
+        return self.method.init(x, oracle)
+
+    def step(self, x: Params, state: Any, oracle: Oracle) -> Step:
+        if x is None:
+            raise ValueError("a prox needs the parameters: call update(grads, state, params)")
+        function = oracle.known_function
+        penalty = self.penalty if function is None else function.adapt(self.penalty)
+        return self.method.step(x, state, dataclasses.replace(oracle, penalty=penalty))
 
 
 class PreconditionedState(NamedTuple):
@@ -159,10 +218,11 @@ class Preconditioned(_Modifier):
                 pending, lambda: self.M.fit(x, lambda: oracle.function), lambda: state.fitted
             )
             pending = jnp.asarray(False)
-        scaled = self.M.apply(fitted, oracle.grad)
-        step = self.method.step(
-            x, inner, dataclasses.replace(oracle, grad=scaled, unconditioned_grad=oracle.grad)
+        apply = partial(self.M.apply, fitted)
+        scaled = dataclasses.replace(
+            oracle, grad=apply(oracle.grad), unconditioned_grad=oracle.grad, precondition=apply
         )
+        step = self.method.step(x, inner, scaled)
         return step._replace(state=PreconditionedState(fitted, pending, step.state))
 
 
@@ -204,5 +264,6 @@ class Averaged(_Modifier):
 
 
 projected = Projected
+proximal = Proximal
 preconditioned = Preconditioned
 averaged = Averaged

@@ -32,8 +32,11 @@ class _Momentum(Method):
     ) -> Step:
         sizes = rule(self.step_size)
         if sizes.adaptive:
-            if oracle.constraint is not None:
-                raise ValueError("projected momentum needs a number or a schedule for step_size")
+            if oracle.is_restricted:
+                raise ValueError(
+                    "projected or proximal momentum needs a number or a schedule for step_size; "
+                    "fista() finds its own"
+                )
             # A rule that looks at f needs a way downhill: restart when momentum is not one.
             downhill = (
                 trees.dot(oracle.true_grad, direction)
@@ -42,7 +45,7 @@ class _Momentum(Method):
             direction, trace = trees.where(downhill, (direction, trace), (oracle.grad,) * 2)
         ray = Ray(x, direction, oracle)
         choice = sizes.choose(ray, state.step_size)
-        if oracle.constraint is not None:
+        if oracle.is_restricted:
             # Momentum into a wall is lost, or it would hold x there long after the gradient turns.
             lost = trees.add_scaled(ray.trial(choice.size)[1], choice.size, direction)
             trace = trees.add_scaled(
@@ -63,6 +66,7 @@ class HeavyBall(_Momentum):
 
     rotation_equivariant: ClassVar[bool] = True
     projects: ClassVar[bool] = True
+    takes_penalty: ClassVar[bool] = True
 
     def step(self, x: Params, state: MomentumState, oracle: Oracle) -> Step:
         trace = trees.add_scaled(oracle.grad, self.momentum, state.trace)

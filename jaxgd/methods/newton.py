@@ -58,8 +58,7 @@ class Newton(Method):
         # At the rounding floor the steps are noise, which may stay far above an ulp of x.
         decrement = trees.dot(oracle.grad, direction)
         stuck = (decrement >= state.decrement) & (decrement <= value_noise(oracle))
-        choice = choice._replace(failed=stuck if choice.failed is None else stuck | choice.failed)
-        return choice.along(ray, NewtonState(first, decrement, choice.state))
+        return choice.or_failed(stuck).along(ray, NewtonState(first, decrement, choice.state))
 
 
 newton = Newton

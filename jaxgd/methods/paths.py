@@ -30,7 +30,7 @@ class Path(abc.ABC):
 
 @dataclass(frozen=True)
 class Ray(Path):
-    """x − α·direction, projected if the oracle has a constraint.
+    """x − α·direction, followed by the oracle's projection or prox.
 
     Attributes:
         demand: the share of the decrease of the linear model that a step must achieve.
@@ -46,16 +46,18 @@ class Ray(Path):
         if self.x is None:  # optax's `update` was given no parameters
             return None, change
         point = optax.tree.add(self.x, change)
-        if self.oracle.constraint is None:
+        if not self.oracle.is_restricted:
             return point, change
-        point = self.oracle.constraint(point)
+        point = self.oracle.prox(point, size)
         return point, optax.tree.sub(point, self.x)
 
     def allowance(self, size: Array, change: Params) -> Array:
-        if self.oracle.constraint is not None and self.oracle.unconditioned_grad is None:
+        if self.oracle.is_restricted and self.direction is self.oracle.true_grad:
             return trees.dot(change, change) / (2 * size)
         return (self.demand - 1) * trees.dot(self.oracle.true_grad, change)
 
     def polyak_size(self, gap: Array) -> Array:
+        if self.oracle.penalty is not None:
+            raise ValueError("polyak takes no penalty: use backtracking()")
         slope = trees.dot(self.oracle.true_grad, self.direction)
         return jnp.where(slope > 0, gap / slope, 0)

@@ -25,12 +25,15 @@ class Choice(NamedTuple):
     evaluation: Evaluation | None = None
     trials: Trials | None = None
 
+    def or_failed(self, failed: Array) -> "Choice":
+        return self._replace(failed=failed if self.failed is None else failed | self.failed)
+
     def as_step(self, state: Any, increment: Params = None, point: Params = None) -> Step:
         return Step(increment, state, point, self.failed, self.evaluation, self.trials)
 
     def along(self, ray: Ray, state: Any) -> Step:
         point, change = ray.trial(self.size)
-        if ray.oracle.constraint is None:
+        if not ray.oracle.is_restricted:
             return self.as_step(state, increment=change)
         return self.as_step(state, point=point)
 
@@ -124,7 +127,7 @@ class ExactStep(StepRule):
     """
 
     def choose(self, path: Path, state: Any) -> Choice:
-        if not isinstance(path, Ray) or path.oracle.constraint is not None:
+        if not isinstance(path, Ray) or path.oracle.is_restricted:
             raise ValueError("exact_step needs a straight path: use backtracking() or doubling()")
         length = trees.norm(path.direction)
         unit = trees.scale(1 / jnp.where(length > 0, length, 1), path.direction)

@@ -88,6 +88,10 @@ class Problem(Function):
         """`reported` parameters with the parts of x that are not optimised."""
         return params
 
+    def auxiliary(self, params: Params) -> Any:
+        """What the function returns beside its value, if anything."""
+        return None
+
     @property
     def changes_units(self) -> bool:
         """Whether `reported` does anything."""

@@ -1,5 +1,6 @@
 """Diagonal, dense and sparse matrices behind one interface."""
 
+from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
 import equinox as eqx
@@ -7,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxgd.trees import matmul
+from jaxgd.trees import matmul, matrix_of
 
 
 class Diagonal(eqx.Module):
@@ -82,6 +83,26 @@ class Sparse(eqx.Module):
 
     def row_norms(self) -> Array:
         return jnp.sqrt(self._squared().times(jnp.ones(self.shape[1], self.values.dtype)))
+
+
+class Operator(eqx.Module):
+    """A symmetric matrix that is known by its products alone."""
+
+    fn: Callable[[Array], Array]
+    zeros: Array  # like the vectors that it takes
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.zeros.shape * 2
+
+    def times(self, x: Array) -> Array:
+        product = jnp.asarray(self.fn(x))
+        if product.shape != x.shape:
+            raise ValueError(f"A must return a vector of shape {x.shape}, not {product.shape}")
+        return product.astype(x.dtype)
+
+    def dense(self) -> Array:
+        return matrix_of(self.times, self.zeros)
 
 
 class Units(NamedTuple):

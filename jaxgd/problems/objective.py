@@ -20,12 +20,25 @@ class Objective(Problem):
 
     fn: Callable[..., Array]
     args: tuple[Any, ...]
+    has_aux: bool = eqx.field(default=False, kw_only=True, static=True)
+
+    def _value_and_aux(self, x: Params) -> tuple[Any, Any]:
+        result = self.fn(self.restore(x), *self.args)
+        if not self.has_aux:
+            return result, None
+        if not isinstance(result, tuple | list) or len(result) != 2:
+            raise TypeError("with has_aux=True, fn must return a pair (value, aux)")
+        return result[0], result[1]
+
+    def auxiliary(self, params: Params) -> Any:
+        return self._value_and_aux(params)[1] if self.has_aux else None
 
     def value(self, x: Params) -> Array:
-        value = self.fn(self.restore(x), *self.args)
+        value = self._value_and_aux(x)[0]
         if isinstance(value, tuple) or jnp.size(value) != 1 or jnp.iscomplexobj(value):
             found = jax.tree.map(lambda leaf: jax.typeof(leaf).str_short(), value)
-            raise TypeError(f"fn must return one real number, but it returned {found}")
+            hint = "; pass has_aux=True if it returns (value, aux)" * isinstance(value, tuple)
+            raise TypeError(f"fn must return one real number, but it returned {found}{hint}")
         value = jnp.reshape(value, ())
         return value if jnp.issubdtype(value.dtype, jnp.floating) else value.astype(float)
 
@@ -69,7 +82,12 @@ def _as_start(x0: Params) -> Params:
 
 
 def objective(
-    fn: Callable[..., Any], x0: Params, args: tuple[Any, ...] = (), *, minimiser: Params = None
+    fn: Callable[..., Any],
+    x0: Params,
+    args: tuple[Any, ...] = (),
+    *,
+    has_aux: bool = False,
+    minimiser: Params = None,
 ) -> Objective:
     """The problem of minimising `fn(x, *args)` from `x0`.
 
@@ -78,6 +96,7 @@ def objective(
         x0: any pytree. Its real and complex leaves are optimised and the others are carried
             along, unless it has only integers, which become floats. A list of numbers is a vector.
         args: data for `fn`. It is traced, so new data of the same shape compiles nothing.
+        has_aux: `fn` returns `(value, aux)`, and a `Solution` holds the last `aux`.
         minimiser: the solution, if known, for the "distance" metric.
 
     >>> import jaxgd
@@ -90,4 +109,6 @@ def objective(
     if not isinstance(args, tuple | list):
         raise TypeError(f"args must be a tuple such as (data,), not a {type(args).__name__}")
     minimiser = None if minimiser is None else _as_point(minimiser)
-    return Objective(_as_start(x0), trees.as_pytree(fn), tuple(args), minimiser=minimiser)
+    return Objective(
+        _as_start(x0), trees.as_pytree(fn), tuple(args), has_aux=bool(has_aux), minimiser=minimiser
+    )

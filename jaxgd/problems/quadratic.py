@@ -3,11 +3,12 @@
 import abc
 import dataclasses
 from functools import partial
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.sparse.linalg
 from jax import Array
 
 from jaxgd import checks, trees
@@ -15,7 +16,7 @@ from jaxgd.krylov import Correction
 from jaxgd.oracle import Evaluation
 from jaxgd.problems import data
 from jaxgd.problems.base import MAX_EIGENBASIS_DIM, Eigenbasis, Modes
-from jaxgd.problems.matrices import Diagonal, Sparse
+from jaxgd.problems.matrices import Diagonal, Matrix, Operator, Sparse
 from jaxgd.problems.vector import VectorProblem, start_vector
 from jaxgd.trees import Scalar, matmul
 
@@ -25,6 +26,8 @@ ROUNDING = 8
 
 class ConstantHessian(VectorProblem):
     """What quadratics and least squares share: an eigenbasis."""
+
+    is_quadratic: ClassVar[bool] = True
 
     @property
     def is_diagonal(self) -> bool:
@@ -100,6 +103,7 @@ def modes_of(
 class Quadratic(ConstantHessian):
     """See `quadratic`."""
 
+    matrix: Matrix | Operator  # type: ignore[assignment]
     b: Array
 
     def evaluate(self, x: Array) -> Evaluation:
@@ -114,6 +118,8 @@ class Quadratic(ConstantHessian):
 
     def hessian_diagonal(self, x: Array) -> Array:
         matrix = self.matrix
+        if isinstance(matrix, Operator):
+            return super().hessian_diagonal(x)
         if isinstance(matrix, Sparse):
             on_diagonal = jnp.where(matrix.rows == matrix.columns, matrix.values, 0)
             return jnp.zeros_like(x).at[matrix.rows].add(on_diagonal)
@@ -155,8 +161,9 @@ def quadratic(A: Any, b: Any = None, *, x0: Any = None) -> Quadratic:
     """The problem ½xᵀAx − bᵀx.
 
     Args:
-        A: a vector (a diagonal), a dense symmetric matrix, or a SciPy or JAX sparse one.
-        b: zero by default.
+        A: a vector (a diagonal), a dense symmetric matrix, a SciPy or JAX sparse one, or a JAX
+            function v ↦ Av, whose symmetry is taken on trust.
+        b: zero by default; a function needs it for the size.
         x0: zero by default.
 
     >>> import jaxgd
@@ -164,12 +171,19 @@ def quadratic(A: Any, b: Any = None, *, x0: Any = None) -> Quadratic:
     -6.5
     """
     dtype = data.common_dtype(A, b, x0)
-    A = data.real_matrix("A", A, dtype)
-    if A.ndim not in (1, 2) or A.shape[0] != A.shape[-1]:
-        raise ValueError(f"A must be a vector or a square matrix, but its shape is {A.shape}")
-    dim = A.shape[0]
+    matrix: Matrix | Operator
+    if callable(A):
+        if b is None or isinstance(A, scipy.sparse.linalg.LinearOperator):
+            raise TypeError("A may be a function only if JAX can trace it, and b is given")
+        dim = data.real_array("b", b, dtype).size
+        matrix = Operator(trees.as_pytree(A), jnp.zeros(dim, dtype))
+    else:
+        A = data.real_matrix("A", A, dtype)
+        if A.ndim not in (1, 2) or A.shape[0] != A.shape[-1]:
+            raise ValueError(f"A must be a vector or a square matrix, but its shape is {A.shape}")
+        dim = A.shape[0]
+        matrix = data.on_device(checks.symmetric("A", A) if A.ndim == 2 else A)
     b = data.real_vector("b", np.zeros(dim) if b is None else b, dim, dtype)
-    matrix = data.on_device(checks.symmetric("A", A) if A.ndim == 2 else A)
     return Quadratic(
         start_vector("x0", x0, dim, dtype), matrix, data.own_copy(b), start_given=x0 is not None
     )
@@ -215,9 +229,7 @@ def conditioned_quadratic(
     [0.25 0.5  1.  ]
     """
     kappa = checks.at_least("kappa", kappa, 1)
-    if checks.is_traced(dim):
-        raise TypeError("dim sets a shape and cannot be traced; in a grid, write it as integers")
-    dim = checks.whole_number("dim", dim, 1)
+    dim = checks.size("dim", dim)
     if dim == 1 and not checks.is_traced(kappa) and kappa != 1:
         raise ValueError(f"dim must be at least 2 for kappa = {kappa:g}: one eigenvalue has κ = 1")
     if spectrum not in _SPECTRA:

@@ -6,6 +6,7 @@ import equinox as eqx
 import numpy as np
 from jax import Array
 
+from jaxgd.penalties import Penalty
 from jaxgd.problems import data
 from jaxgd.problems.base import Problem
 from jaxgd.problems.matrices import Matrix, Units
@@ -33,6 +34,9 @@ class VectorProblem(Problem):
 
     def value(self, x: Array) -> Array:
         return self.evaluate(x).value
+
+    def adapt(self, penalty: Penalty) -> Penalty:
+        return penalty.sparing_intercept(self.x0) if self.intercept else penalty
 
     def params(self, x: Any) -> Array:
         x = start_vector("x", x, self.x0.size, self.x0.dtype)

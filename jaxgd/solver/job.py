@@ -14,7 +14,9 @@ from jaxgd import trees
 from jaxgd.krylov import Correction
 from jaxgd.methods.base import Method, Step, Trials
 from jaxgd.oracle import Evaluation, MissingValue, Oracle
+from jaxgd.penalties import Penalty
 from jaxgd.problems.base import Problem
+from jaxgd.sets import Constraint
 from jaxgd.solver.options import Options
 from jaxgd.solver.pace import Pace
 from jaxgd.trees import Params
@@ -55,6 +57,16 @@ class Job(NamedTuple):
         return self.method.start(self.problem.start, self.problem.start_given)
 
     @property
+    def penalty(self) -> Penalty | None:
+        penalty = self.method.added_penalty()
+        return None if penalty is None else self.problem.adapt(penalty)
+
+    @property
+    def restriction(self) -> Constraint | Penalty | None:
+        """The constraint or the penalty, if there is one."""
+        return self.method.feasible_set() or self.penalty
+
+    @property
     def total(self) -> Callable[[Array], Array]:
         """The sum along the last axis."""
         return _pairwise_sum if self.pace.pairwise else partial(jnp.sum, axis=-1)
@@ -73,10 +85,10 @@ class Job(NamedTuple):
         return step
 
     def begin(self) -> Cursor:
-        if self.problem.changes_units and self.method.feasible_set() is not None:
+        if self.problem.changes_units and self.restriction is not None:
             raise ValueError(
-                "a constraint would bind the standardized variables, not your coefficients; use "
-                'the original problem, with preconditioned(method, "jacobi") if the set is a box'
+                "a constraint or a penalty would bind the standardized variables, not your "
+                "coefficients; use the original problem"
             )
         x = self.start
         here = self.problem.evaluate(x)
@@ -98,26 +110,32 @@ class Job(NamedTuple):
         )
 
     def look(self, cursor: Cursor) -> Evaluation:
-        """The value and the gradient. Compilation drops whichever is not used."""
+        """The value, with any penalty, and the gradient. Compilation drops what is not used."""
+        here, penalty = self._smooth_part(cursor), self.penalty
+        if penalty is None:
+            return here
+        return here._replace(value=here.value + penalty(cursor.x).astype(here.value.dtype))
+
+    def _smooth_part(self, cursor: Cursor) -> Evaluation:
         if cursor.value is not None:
             return Evaluation(cursor.value, cursor.grad)
         here = self.problem.evaluate(cursor.x)
         return here if cursor.grad is None else here._replace(grad=cursor.grad)
 
     def residual(self, cursor: Cursor) -> Params:
-        """What must vanish at a solution: the gradient, or what a constraint leaves of it."""
-        constraint, grad = self.method.feasible_set(), self.look(cursor).grad
-        return grad if constraint is None else constraint.stationarity(cursor.x, grad)
+        """What must vanish at a solution: the gradient, or what a restriction leaves of it."""
+        restriction, grad = self.restriction, self._smooth_part(cursor).grad
+        return grad if restriction is None else restriction.stationarity(cursor.x, grad)
 
     def correction(self, cursor: Cursor, radius: Array) -> Correction:
-        constraint, x, grad = self.method.feasible_set(), cursor.x, self.look(cursor).grad
-        if constraint is None:
+        restriction, x, grad = self.restriction, cursor.x, self._smooth_part(cursor).grad
+        if restriction is None:
             return self.problem.correction(x, grad, radius)
-        return constraint.correction(x, grad, partial(self.problem.hvp, x), radius)
+        return restriction.correction(x, grad, partial(self.problem.hvp, x), radius)
 
     def move(self, cursor: Cursor) -> tuple[Cursor, Params]:
         """The cursor one step on, and that step before it was rounded into x."""
-        here = self.look(cursor)
+        here = self._smooth_part(cursor)
         step = self._step(cursor.x, cursor.state, here.grad, here.value)
         if step.point is None:
             change = trees.cast_like(step.increment, cursor.x)

@@ -36,7 +36,7 @@ def measure(lanes: Lanes, run: Run) -> Measurement:
 
     def move(job: Job, cursor: Cursor) -> tuple[Cursor, Array]:
         cursor, change = job.move(cursor)
-        return cursor, _flat(change)
+        return cursor, trees.flat(change)
 
     def attempt(carry: tuple[Array, Measurement]) -> tuple[Array, Measurement]:
         again, best = carry
@@ -85,12 +85,8 @@ def _judge(job: Job, steps: Array, at: Mark, run: Run, again: Array) -> Measurem
     drift = sum(abs(after / before - rate) for before, after in itertools.pairwise(lengths))
     steady = (gap < 0.01) & (drift < 0.1 * gap)
     # An earlier rate says nothing of a run that went much further than that rate can take it.
-    onward = _flat(optax.tree.sub(run.at.cursor.x, at.cursor.x)) - sum(steps)
+    onward = trees.flat(optax.tree.sub(run.at.cursor.x, at.cursor.x)) - sum(steps)
     reach = 100 * (lengths[-2] + lengths[-1]) / gap**2 + clear
     outlived = (run.at.steps > at.steps + WINDOW) & (rate < 1) & (job.length(onward) > reach)
     good = visible & jnp.where(again, ~outlived, (lengths[0] > clear) | steady)
     return Measurement(jnp.where(good, rate, jnp.nan), at.steps, ~good & ~again)
-
-
-def _flat(tree: Params) -> Array:
-    return trees.ravel_real(tree)[0]

@@ -32,6 +32,7 @@ class Solution:
         separable: the run proved that the data is separable, so that there is no minimiser.
         metrics: those asked for with `metrics=` or `until=`, by name.
         history: the records asked for, by name, and under "step" where they were due.
+        aux: what a function with `has_aux` returns beside its value at x; otherwise None.
         origin: the problem and the method, for `assert_contraction`. It is no part of the
             pytree, so it is lost on the way out of `jit` and `vmap`.
     """
@@ -49,6 +50,7 @@ class Solution:
     separable: Array
     metrics: dict[str, Array]
     history: dict[str, Any]
+    aux: Any = None
     origin: tuple[Problem, Method] | None = dataclasses.field(default=None, repr=False)
 
     @property

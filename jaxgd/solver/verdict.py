@@ -27,7 +27,8 @@ def needs_review(job: Job, run: Run, at: Mark) -> Array:
     """False only if the run certainly goes on from this point."""
     here = job.look(at.cursor)
     # With no tolerance to meet, the gradient will do: no constraint leaves more than all of it.
-    length = job.length(here.grad if job.options.fixed_length else job.residual(at.cursor))
+    plain = job.options.fixed_length and job.penalty is None
+    length = job.length(here.grad if plain else job.residual(at.cursor))
     alarm = ~(length < run.high) | ((length <= run.low) & _thresholds_met(job, at))
     if not job.problem.gradient_shows_all:
         alarm |= ~jnp.isfinite(here.value) | ~jnp.isfinite(job.length(at.cursor.x))
@@ -91,9 +92,9 @@ def _veto(
     likely, escape = job.problem.attainment(
         cursor.x, lambda wanted: job.correction(cursor, jnp.where(due & wanted, jnp.inf, -1))
     )
-    hopeless, constraint = due & (trees.max_abs(escape) > 0), job.method.feasible_set()
-    if constraint is not None:
-        hopeless &= constraint.is_open_towards(cursor.x, escape)
+    hopeless = due & (trees.max_abs(escape) > 0)
+    if job.restriction is not None:
+        hopeless &= job.restriction.is_open_towards(cursor.x, escape)
     next_time = jnp.where(due, grad_norm / 1000, run.low)
     return converged & likely & ~hopeless, jnp.maximum(low, next_time), hopeless
 

@@ -1,0 +1,134 @@
+"""Limited-memory BFGS: free, in a box, or under an ℓ1 penalty."""
+
+import dataclasses
+from functools import partial
+from typing import Any, ClassVar, NamedTuple
+
+import equinox as eqx
+import jax.numpy as jnp
+from jax import Array
+
+from jaxgd import checks, penalties, sets, trees
+from jaxgd.methods import secants
+from jaxgd.methods.base import Method, Step
+from jaxgd.methods.paths import Ray
+from jaxgd.methods.progress import Progress
+from jaxgd.methods.step_rules import StepSize, as_step_size, rule
+from jaxgd.methods.wolfe import Wolfe
+from jaxgd.oracle import Evaluation, Function, Oracle
+from jaxgd.trees import Params
+
+
+class LBFGSState(NamedTuple):
+    x: Array  # the last point and its gradient, flat
+    grad: Array
+    free: Array | None  # the entries that no bound held there
+    secants: secants.Secants
+    progress: Progress
+    step_size: Any
+
+
+class LBFGS(Method):
+    """L-BFGS: x⁺ = x − αHg, where H is the inverse Hessian that the last few steps suggest.
+
+    It needs no tuning, and converges on any smooth, strongly convex function. In a box, or under
+    `l1` or `elastic_net`, it is an active-set method: entries that a gradient step would take to
+    a bound or to zero go there, and H acts on the others.
+
+    Attributes:
+        memory: how many steps are remembered; each takes two vectors like x.
+        step_size: a rule, which starts from its `initial` at every step.
+
+    >>> import jaxgd
+    >>> rosenbrock = lambda p: (1 - p[0]) ** 2 + 100 * (p[1] - p[0] ** 2) ** 2
+    >>> print(jaxgd.solve(rosenbrock, jaxgd.lbfgs(), x0=[-1.2, 1]).x.round(3))
+    [1. 1.]
+    """
+
+    memory: int = eqx.field(default=10, static=True, converter=partial(checks.size, "memory"))
+    step_size: StepSize = eqx.field(default_factory=Wolfe, converter=as_step_size)
+
+    has_linear_rate: ClassVar[bool] = False
+    own_geometry: ClassVar[bool] = True
+    active_set: ClassVar[bool] = True
+
+    def init(self, x: Params, oracle: Oracle) -> LBFGSState:
+        flat = trees.flat(x)
+        return LBFGSState(
+            flat,
+            jnp.zeros_like(flat),
+            jnp.ones(flat.shape, bool),
+            secants.empty(self.memory, flat),
+            Progress.start(flat.dtype),
+            rule(self.step_size).init(x),
+        )
+
+    def step(self, x: Params, state: LBFGSState, oracle: Oracle) -> Step:
+        local = oracle if oracle.penalty is None else _in_orthant(x, oracle)
+        box, sizes = local.constraint, rule(self.step_size)
+        (flat, unravel), grad, pull = (
+            trees.ravel_real(x),
+            *map(trees.flat, (oracle.grad, local.grad)),
+        )
+        s, y, free = flat - state.x, grad - state.grad, state.free
+        if isinstance(oracle.penalty, penalties.ElasticNet):
+            y += trees.flat(oracle.penalty.bend(unravel(s)))
+        if isinstance(box, sets.Box):
+            y = jnp.where(free | (s != 0), y, 0)
+            length = trees.norm(box.stationarity(x, local.grad))
+        else:
+            length = trees.norm(pull)
+        memory = state.secants.updated(s, y, length)
+        if isinstance(box, sets.Box):
+            landed = box(unravel(flat - memory.scale * pull))
+            free = trees.flat(trees.cast_like(box.blocked(landed, local.grad), x)) == 0
+            direction = jnp.where(free, memory.times(free * pull), memory.scale * pull)
+        else:
+            direction = memory.times(pull)
+
+        ray = Ray(x, unravel(direction), local, demand=1e-4)
+        choice = sizes.choose(ray, sizes.init(x) if sizes.adaptive else state.step_size)
+        progress = state.progress.after(local.known_value, length)
+        # A failed search may be the fault of the memory, so it is tried once more without.
+        lost = jnp.asarray(False) if choice.failed is None else choice.failed
+        choice = choice._replace(failed=(lost & memory.is_empty) | progress.has_ended)
+        memory = memory.after_search(choice.size, lost)
+        step = choice.along(ray, LBFGSState(flat, grad, free, memory, progress, choice.state))
+        if isinstance(local.known_function, _Tilted) and step.evaluation is not None:
+            return step._replace(
+                evaluation=local.known_function.add(-1, step.point, step.evaluation)
+            )
+        return step
+
+
+class _Tilted(Function):
+    """f plus its penalty, which is smooth within one orthant."""
+
+    function: Function
+    penalty: penalties.ElasticNet
+    signs: Params
+
+    def add(self, times: int, x: Params, to: Evaluation) -> Evaluation:
+        slope = self.penalty.slope(x, self.signs)
+        value = to.value + times * self.penalty(x).astype(to.value.dtype)
+        return Evaluation(value, trees.add_scaled(to.grad, times, slope))
+
+    def value(self, x: Params) -> Array:
+        return self.function.value(x) + self.penalty(x)
+
+    def evaluate(self, x: Params) -> Evaluation:
+        return self.add(1, x, self.function.evaluate(x))
+
+
+def _in_orthant(x: Params, oracle: Oracle) -> Oracle:
+    """The penalised problem as a smooth one in a box: the orthant that x is in or heads for."""
+    assert isinstance(oracle.penalty, penalties.ElasticNet)
+    signs, box = oracle.penalty.orthant(x, oracle.grad)
+    tilted = _Tilted(oracle.function, oracle.penalty, signs)
+    value, grad = tilted.add(1, x, Evaluation(oracle.value, oracle.grad))
+    return dataclasses.replace(
+        oracle, grad=grad, known_value=value, known_function=tilted, constraint=box, penalty=None
+    )
+
+
+lbfgs = LBFGS
