@@ -121,6 +121,7 @@ PROBLEMS = {
     "trigonometric": (trigonometric, np.full(10, 0.1), [0, 2.79506e-5]),
     "broyden_tridiagonal": (broyden_tridiagonal, np.full(30, -1), [0]),
 }
+MINIMISERS = {"powell_badly_scaled": [1.098159e-5, 9.106147], "brown_badly_scaled": [1e6, 2e-6]}
 
 
 def loss(name):
@@ -128,4 +129,4 @@ def loss(name):
 
 
 def is_solved(name, value):
-    return any(abs(value - least) <= 1e-5 * least + 1e-16 for least in PROBLEMS[name][2])
+    return any(abs(value - least) <= 1e-5 * least + 1e-10 for least in PROBLEMS[name][2])

@@ -75,14 +75,14 @@ class LBFGS(Method):
             y += trees.flat(oracle.penalty.bend(unravel(s)))
         if isinstance(box, sets.Box):
             y = jnp.where(free | (s != 0), y, 0)
-            length = trees.norm(box.stationarity(x, local.grad))
+            length = trees.max_abs(box.stationarity(x, local.grad))
         else:
-            length = trees.norm(pull)
+            length = trees.max_abs(pull)
         memory = state.secants.updated(s, y, length)
         if isinstance(box, sets.Box):
-            landed = box(unravel(flat - memory.scale * pull))
+            landed = box(unravel(flat - memory.guess * pull))
             free = trees.flat(trees.cast_like(box.blocked(landed, local.grad), x)) == 0
-            direction = jnp.where(free, memory.times(free * pull), memory.scale * pull)
+            direction = jnp.where(free, memory.times(free * pull), memory.guess * pull)
         else:
             direction = memory.times(pull)
 
@@ -91,7 +91,7 @@ class LBFGS(Method):
         progress = state.progress.after(local.known_value, length)
         # A failed search may be the fault of the memory, so it is tried once more without.
         lost = jnp.asarray(False) if choice.failed is None else choice.failed
-        choice = choice._replace(failed=(lost & memory.is_empty) | progress.has_ended)
+        choice = choice._replace(failed=(lost & (memory.count == 0)) | progress.has_ended)
         memory = memory.after_search(choice.size, lost)
         step = choice.along(ray, LBFGSState(flat, grad, free, memory, progress, choice.state))
         if isinstance(local.known_function, _Tilted) and step.evaluation is not None:

@@ -3,6 +3,9 @@
 With steps S and changes of gradient Y as rows, oldest first, let R be the upper triangle of SYᵀ.
 Each loop of the usual recursion is then one product with R⁻¹. A new pair adds a column to R⁻¹
 and the oldest leaves with its row and column, so nothing is ever solved or moved.
+
+The pairs correct a first guess. That is the usual multiple of the identity, unless a diagonal
+(Gilbert and Lemaréchal's) has fitted the recent pairs far better, as when units differ widely.
 """
 
 from typing import NamedTuple
@@ -19,57 +22,68 @@ class Secants(NamedTuple):
     changes: Array
     inverse: Array  # R⁻¹; zero in the row and column of an empty slot
     bends: Array  # the diagonal of R
-    scale: Array  # the diagonal inverse Hessian that the pairs correct; zero at first
+    multiple: Array  # zero until there is a gradient to set it by
+    diagonal: Array
+    advantage: Array  # a running mean of the log of how much better the diagonal fits
     count: Array
 
     @property
-    def is_empty(self) -> Array:
-        return self.count == 0
+    def guess(self) -> Array:
+        return jnp.where(self.advantage > 1, self.diagonal, self.multiple)
 
     def times(self, grad: Array) -> Array:
         """H·grad."""
-        first = matmul(self.inverse, matmul(self.steps, grad))
-        middle = self.scale * (grad - matmul(first, self.changes))
-        second = matmul(self.bends * first - matmul(self.changes, middle), self.inverse)
-        return middle + matmul(second, self.steps)
+        first = jnp.sum(self.inverse * matmul(self.steps, grad)[None, :], axis=1)
+        middle = self.guess * (grad - matmul(first, self.changes))
+        missing = self.bends * first - matmul(self.changes, middle)
+        return middle + matmul(jnp.sum(missing[:, None] * self.inverse, axis=0), self.steps)
 
-    def updated(self, s: Array, y: Array, grad_norm: Array) -> "Secants":
-        """With the pair, if its curvature is positive. With no scale yet, a step has length 1."""
-        bend, scaled = jnp.sum(s * y), jnp.sum(self.scale * y * y)
-        good = (bend > 0) & (scaled > 0) & jnp.isfinite(1 / bend + bend + scaled)
-        slot = self.count % len(self.bends)
+    def updated(self, s: Array, y: Array, grad_size: Array) -> "Secants":
+        """With the pair, if its curvature is positive. A first step moves no entry beyond 1."""
+        diagonal = jnp.where(self.count > 0, self.diagonal, self.multiple)
+        gained, spent = diagonal * y * y, s * s / diagonal
+        terms = [s * y, gained, spent, self.multiple * y * y, s * s / self.multiple]
+        bend, gain, cost, plain_gain, plain_cost = jnp.stack(terms).sum(axis=1)
+        advantage = jnp.log(plain_gain / gain * (plain_cost / cost))
+        good = (bend > 0) & jnp.isfinite(advantage + 1 / bend)
+        # The diagonal of a BFGS update, after rescaling to fit the pair.
+        fitted = diagonal * bend / (gain * jnp.maximum(1 - spent / cost, trees.epsilon(s)) + gained)
+        multiple = jnp.where(
+            self.multiple > 0, self.multiple, 1 / jnp.where(grad_size > 0, grad_size, 1)
+        )
+
+        slot = lax.rem(self.count, jnp.int32(len(self.bends)))
         new = jnp.arange(len(self.bends)) == slot
-        kept = jnp.where(new[:, None], 0, self.inverse)
-        column = jnp.where(new, 1, -matmul(kept, jnp.where(new, 0, matmul(self.steps, y)))) / bend
-        # The diagonal of a BFGS update, after rescaling to fit the pair (Gilbert and Lemaréchal).
-        spent = s * s / self.scale
-        left = jnp.maximum(1 - spent / jnp.sum(spent), trees.epsilon(s))
-        scale = self.scale * (bend / scaled) / (left + self.scale * y * y / scaled)
-        unscaled = jnp.where(grad_norm > 0, 1 / grad_norm, 0)
-
-        def stored(rows: Array, row: Array) -> Array:
-            row = jnp.where(good, row, lax.dynamic_index_in_dim(rows, slot, keepdims=False))
-            return lax.dynamic_update_index_in_dim(rows, row, slot, 0)
-
+        steps, changes = (
+            lax.dynamic_update_index_in_dim(rows, jnp.where(good, row, 0), slot, 0)
+            for rows, row in ((self.steps, s), (self.changes, y))
+        )
+        kept = jnp.where(new[:, None] | new[None, :], 0, self.inverse)
+        column = jnp.where(new, 1, -jnp.sum(kept * matmul(steps, y)[None, :], axis=1)) / bend
         return Secants(
-            stored(self.steps, s),
-            stored(self.changes, y),
-            jnp.where(good, jnp.where(new[None, :], column[:, None], kept), self.inverse),
+            steps,
+            changes,
+            jnp.where(good & new[None, :], column[:, None], kept),
             jnp.where(good & new, bend, self.bends),
-            jnp.where(good, scale, jnp.where(self.scale > 0, self.scale, unscaled)),
+            jnp.where(good, self.multiple * (bend / plain_gain), multiple),
+            jnp.where(good, fitted, diagonal),
+            jnp.where(good, 0.9 * self.advantage + 0.1 * advantage, self.advantage),
             self.count + good,
         )
 
     def after_search(self, size: Array, failed: Array) -> "Secants":
         """A failure empties the memory. While it is empty, the searches set the scale."""
-        scale = jnp.where(
-            self.is_empty, self.scale * jnp.asarray(size, self.scale.dtype), self.scale
-        )
-        inverse, scale, count = (jnp.where(failed, 0, a) for a in (self.inverse, scale, self.count))
-        return self._replace(inverse=inverse, scale=scale, count=count)
+        multiple = self.multiple * jnp.where(self.count > 0, 1, size).astype(self.multiple.dtype)
+        names = {
+            "inverse": self.inverse,
+            "multiple": multiple,
+            "advantage": self.advantage,
+            "count": self.count,
+        }
+        return self._replace(**{name: jnp.where(failed, 0, a) for name, a in names.items()})
 
 
 def empty(memory: int, x: Array) -> Secants:
     """No pairs, and room for `memory` of them."""
     rows, square = (jnp.zeros((memory, n), x.dtype) for n in (x.size, memory))
-    return Secants(rows, rows, square, square[0], jnp.zeros_like(x), jnp.int32(0))
+    return Secants(rows, rows, square, square[0], square[0, 0], rows[0], square[0, 0], jnp.int32(0))

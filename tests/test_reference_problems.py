@@ -1,0 +1,78 @@
+"""`solve` with its defaults, on problems whose answers others have published."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.io
+import scipy.optimize
+from numpy.testing import assert_allclose
+
+import jaxgd
+from jaxgd import Status, solve
+from tests import mgh, nist
+
+
+def cases(names, fast):
+    return [pytest.param(name, marks=() if name in fast else pytest.mark.slow) for name in names]
+
+
+@pytest.mark.parametrize("name", cases(nist.POWERS, ["Filip"]))
+def test_nist_linear(data_folder, name):
+    X, y, (certified, _) = nist.read(data_folder, name)
+    X, intercept = np.hstack([X ** (k + 1) for k in range(nist.POWERS[name])]), name != "NoInt1"
+    solution = solve(jaxgd.least_squares(X, y, intercept=intercept))
+    assert solution.status == Status.CONVERGED
+    assert nist.digits(np.roll(solution.x, intercept), certified) > (6 if name == "Filip" else 8)
+
+
+@pytest.mark.parametrize("name", cases(nist.MODELS, ["Misra1a"]))
+def test_nist_nonlinear_from_both_starts(data_folder, name):
+    X, y, (*starts, certified, _) = nist.read(data_folder, name)
+
+    def loss(b):
+        return jnp.sum((nist.MODELS[name](b, X[:, 0]) - y) ** 2)
+
+    for start in starts:
+        solution = solve(loss, x0=start)
+        assert solution.status == Status.CONVERGED
+        assert nist.digits(solution.x, certified) > 6
+    # Early on, the gradient of the stiffest parameter is noise while the others are still wrong.
+    for budget in range(1, 60):
+        solution = solve(loss, x0=starts[0], max_steps=budget)
+        assert solution.status != Status.CONVERGED or nist.digits(solution.x, certified) > 4
+
+
+@pytest.mark.parametrize("name", cases(["nos6", "LFAT5", "494_bus", "bcsstk03", "nos4"], ["nos6"]))
+@pytest.mark.parametrize("method", [None, jaxgd.cg()], ids=["default", "cg"])
+def test_positive_definite_systems(data_folder, name, method):
+    A = scipy.io.mmread(data_folder / "spd" / f"{name}.mtx", spmatrix=False)
+    x = np.random.default_rng(0).uniform(1, 2, A.shape[0])
+    solution = solve(jaxgd.quadratic(A, A @ x), method)
+    assert solution.status == Status.CONVERGED
+    assert_allclose(solution.x, x, rtol=1e-7)
+
+
+@pytest.mark.parametrize("name", cases(mgh.PROBLEMS, ["powell_badly_scaled", "brown_badly_scaled"]))
+def test_more_garbow_hillstrom(name):
+    solution = solve(mgh.loss(name), x0=np.array(mgh.PROBLEMS[name][1], float))
+    assert solution.status == Status.CONVERGED
+    assert mgh.is_solved(name, solution.value)
+    if name in mgh.MINIMISERS:
+        assert_allclose(solution.x, mgh.MINIMISERS[name], rtol=1e-6)
+
+
+@pytest.mark.slow
+def test_bounded_rosenbrock_agrees_with_scipy():
+    lower, upper = np.full(20, -2.0), np.where(np.arange(20) % 3, 2, 0.7)
+    loss = mgh.loss("extended_rosenbrock")
+    theirs = scipy.optimize.minimize(
+        jax.jit(jax.value_and_grad(loss)),
+        np.zeros(20),
+        jac=True,
+        bounds=scipy.optimize.Bounds(lower, upper),
+        tol=1e-15,
+    )
+    solution = solve(loss, x0=np.zeros(20), constraint=jaxgd.sets.box(lower, upper))
+    assert solution.status == Status.CONVERGED
+    assert_allclose(solution.x, theirs.x, atol=1e-6)
