@@ -1,3 +1,4 @@
+from . import penalties as penalties
 from . import plot as plot
 from . import sets as sets
 from . import theory as theory
@@ -6,7 +7,12 @@ from .methods.base import Recurrence as Recurrence
 from .methods.base import Step as Step
 from .methods.base import Trials as Trials
 from .methods.chebyshev import chebyshev as chebyshev
+from .methods.conjugate import cg as cg
+from .methods.curvature_rules import adaptive as adaptive
+from .methods.curvature_rules import barzilai_borwein as barzilai_borwein
+from .methods.fista import fista as fista
 from .methods.gradient import gd as gd
+from .methods.lbfgs import lbfgs as lbfgs
 from .methods.line_search import backtracking as backtracking
 from .methods.line_search import doubling as doubling
 from .methods.mirror import eg_pm as eg_pm
@@ -15,12 +21,14 @@ from .methods.mirror import hadamard as hadamard
 from .methods.modifiers import averaged as averaged
 from .methods.modifiers import preconditioned as preconditioned
 from .methods.modifiers import projected as projected
+from .methods.modifiers import proximal as proximal
 from .methods.momentum import heavy_ball as heavy_ball
 from .methods.momentum import nesterov as nesterov
 from .methods.newton import newton as newton
 from .methods.step_rules import exact_step as exact_step
 from .methods.step_rules import horizon_step as horizon_step
 from .methods.step_rules import polyak as polyak
+from .methods.wolfe import wolfe as wolfe
 from .oracle import Evaluation as Evaluation
 from .oracle import Oracle as Oracle
 from .problems.base import Problem as Problem

@@ -66,7 +66,7 @@ class Ledger:
         """Which of the cells this process must still run."""
         wanted = self.host.owns(cells) if self.host.size > 1 else np.ones(cells.shape, bool)
         wanted = wanted & ~self._done[cells] if self.saves else wanted
-        self._report(cells.size - np.count_nonzero(wanted))
+        self._report(cells.size - int(np.count_nonzero(wanted)))
         return wanted
 
     def deliver(self, cells: np.ndarray, solution: Solution) -> None:
