@@ -43,6 +43,7 @@ from .solver.options import History as History
 from .solver.solution import Solution as Solution
 from .solver.solve import solve as solve
 from .status import Status as Status
+from .sweeps.cells import solve_cell as solve_cell
 from .sweeps.sweep import sweep as sweep
 from .testing import assert_average_gap as assert_average_gap
 from .testing import assert_bregman_decrease as assert_bregman_decrease

@@ -11,6 +11,7 @@ from jaxgd.oracle import MAX_FACTORED_DIM
 from jaxgd.problems.base import Problem
 from jaxgd.problems.matrices import Operator
 from jaxgd.problems.quadratic import Quadratic
+from jaxgd.problems.training import Training
 from jaxgd.problems.vector import VectorProblem
 
 # Methods are immutable, and building one takes longer than a small solve.
@@ -20,6 +21,8 @@ _JACOBI_CG = Preconditioned(_CG, "jacobi")
 
 def default_method(problem: Problem, restriction: object = None) -> Method:
     """The best method for a problem, which is yet to be given its constraint or penalty."""
+    if isinstance(problem, Training):
+        raise TypeError("training has no default method: pass one, such as optax.adam(1e-3)")
     if restriction is not None:
         return _LBFGS if isinstance(restriction, sets.Box | penalties.ElasticNet) else _FISTA
     if isinstance(problem, Quadratic):

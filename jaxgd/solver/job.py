@@ -133,9 +133,18 @@ class Job(NamedTuple):
             return self.problem.correction(x, grad, radius)
         return restriction.correction(x, grad, partial(self.problem.hvp, x), radius)
 
+    def usual_gradient(self, cursor: Cursor, first: Array) -> Array:
+        """The norm against which growth is judged, given that of the first gradient."""
+        return first
+
+    def model_state(self, cursor: Cursor) -> Any:
+        return None
+
     def move(self, cursor: Cursor) -> tuple[Cursor, Params]:
         """The cursor one step on, and that step before it was rounded into x."""
-        here = self._smooth_part(cursor)
+        return self.move_by(cursor, self._smooth_part(cursor))
+
+    def move_by(self, cursor: Cursor, here: Evaluation) -> tuple[Cursor, Params]:
         step = self._step(cursor.x, cursor.state, here.grad, here.value)
         if step.point is None:
             change = trees.cast_like(step.increment, cursor.x)
@@ -148,7 +157,7 @@ class Job(NamedTuple):
             value, grad = step.evaluation or self.problem.evaluate(x)
             ahead = ahead._replace(grad=grad, value=None if cursor.value is None else value)
         if cursor.extra is not None:
-            saved = int(step.evaluation is not None)
+            saved = int(step.evaluation is not None and cursor.grad is not None)
             extra = jax.tree.map(lambda n, more: n + more - saved, cursor.extra, step.trials)
             ahead = ahead._replace(extra=extra)
         if cursor.failed is not None:

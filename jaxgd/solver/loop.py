@@ -19,6 +19,7 @@ from jaxgd.solver.coast import STALL_EPSILONS, coast, move, travel, while_going
 from jaxgd.solver.job import Job
 from jaxgd.solver.lanes import Lanes
 from jaxgd.solver.run import BLOCK, RUNNING, UNJUDGED, Mark, Run
+from jaxgd.solver.training import is_training, train_and_review
 from jaxgd.solver.verdict import needs_review, review
 from jaxgd.trees import Params
 
@@ -27,6 +28,8 @@ def advance(lanes: Lanes, run: Run, limit: Array) -> Run:
     """Take every run on to step `limit`, or to its end if that comes first."""
 
     def go_round(run: Run) -> Run:
+        if is_training(run):
+            return train_and_review(lanes, run, limit)
         cursor = run.at.cursor
         plain = cursor.grad is None and cursor.failed is None and not lanes.options.until
         if lanes.pace.blocks and plain:

@@ -33,6 +33,7 @@ class Solution:
         metrics: those asked for with `metrics=` or `until=`, by name.
         history: the records asked for, by name, and under "step" where they were due.
         aux: what a function with `has_aux` returns beside its value at x; otherwise None.
+        state: the last state of a model that has one; otherwise None.
         origin: the problem and the method, for `assert_contraction`. It is no part of the
             pytree, so it is lost on the way out of `jit` and `vmap`.
     """
@@ -51,6 +52,7 @@ class Solution:
     metrics: dict[str, Array]
     history: dict[str, Any]
     aux: Any = None
+    state: Any = None
     origin: tuple[Problem, Method] | None = dataclasses.field(default=None, repr=False)
 
     @property

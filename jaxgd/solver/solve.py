@@ -21,6 +21,7 @@ from jaxgd.solver.options import HistoryLike, Metrics, parse_options
 from jaxgd.solver.pace import Pace
 from jaxgd.solver.solution import Solution
 from jaxgd.solver.stages import run_to_end
+from jaxgd.solver.training import make_job
 from jaxgd.trees import Params, Scalar
 
 
@@ -88,7 +89,7 @@ def solve(
     )
     if options.uses("distance"):
         problem = problem.with_minimiser()
-    job = Job(problem, method, options, Pace(measures_rate=method.has_linear_rate))
+    job = make_job(problem, method, options, Pace(measures_rate=method.has_linear_rate))
     if checks.is_traced(steps):  # no length to unroll to: forward mode goes through the loop
         solution = _solve(job)
     else:

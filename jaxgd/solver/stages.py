@@ -12,6 +12,7 @@ from jaxgd.solver.loop import advance
 from jaxgd.solver.rate import Measurement, measure
 from jaxgd.solver.run import Run, start
 from jaxgd.solver.solution import Solution
+from jaxgd.solver.training import is_training
 
 
 class Progress(NamedTuple):
@@ -35,7 +36,13 @@ def proceed(lanes: Lanes, progress: Progress, limit: Array) -> Progress:
 
 def conclude(lanes: Lanes, progress: Progress) -> Solution:
     run, records = progress
-    return lanes.each(_finish, run, measure(lanes, run), records)
+    measured = _unmeasured(run) if is_training(run) else measure(lanes, run)
+    return lanes.each(_finish, run, measured, records)
+
+
+def _unmeasured(run: Run) -> Measurement:
+    """Steps on changing samples have no rate."""
+    return Measurement(jnp.full_like(run.low, jnp.nan), run.at.steps, run.status < 0)
 
 
 def run_to_end(lanes: Lanes) -> Solution:
@@ -60,4 +67,5 @@ def _finish(job: Job, run: Run, measured: Measurement, records: dict[str, Any]) 
         separable=jnp.asarray(False) if run.hopeless is None else run.hopeless,
         metrics={name: job.metric(name, *run.at) for name in options.reported},
         history=records,
+        state=job.model_state(run.at.cursor),
     )

@@ -48,7 +48,8 @@ def review(job: Job, run: Run) -> Run:
     first = trees.where(run.status == UNJUDGED, now, run.first)
     x_size = trees.max_abs(cursor.x)
 
-    grew = (steps > 0) & (now.grad_norm >= DIVERGENCE * first.grad_norm)
+    usual = job.usual_gradient(cursor, first.grad_norm)
+    grew = (steps > 0) & (now.grad_norm >= DIVERGENCE * usual)
     overflowed = jnp.isinf(now.grad_norm * x_size)
     bottomless = now.value < -UNBOUNDED * jnp.maximum(1, jnp.abs(first.value))
     diverged = grew & ((now.value > first.value) | overflowed | bottomless)
@@ -78,7 +79,7 @@ def review(job: Job, run: Run) -> Run:
     status = jnp.int32(RUNNING)
     for outcome, happened in reversed(outcomes.items()):
         status = jnp.where(happened, jnp.int32(outcome), status)
-    high = jnp.where(first.grad_norm > 0, DIVERGENCE * first.grad_norm / _MARGIN, jnp.inf)
+    high = jnp.where(usual > 0, DIVERGENCE * usual / _MARGIN, jnp.inf)
     reviewed = run._replace(status=status, low=low, high=high, hopeless=hopeless)
     return trees.where(before.status < 0, reviewed, before)
 

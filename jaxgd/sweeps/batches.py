@@ -11,6 +11,7 @@ import xarray as xr
 
 from jaxgd import trees
 from jaxgd.problems.base import Eigenbasis, Problem
+from jaxgd.problems.training import Training
 from jaxgd.solver.solution import Solution
 from jaxgd.sweeps import memory
 from jaxgd.sweeps.builders import Batch, Builder, Deferred, Runs
@@ -90,6 +91,7 @@ class Sweeper:
         """Whether each problem has enough data and enough runs to deserve tiles of its own."""
         own_numbers = sum(column.size for column in unzip(problems.table)[0]) // problems.size
         heavy = own_numbers > 8 * trees.size(problems.example.start) + 64
+        heavy |= isinstance(problems.example, Training)  # one seed, so one minibatch and one key
         return heavy and runs.cells.size >= _RUNS_TO_SHARE_A_MATRIX * problems.size
 
     def _run_tiles(

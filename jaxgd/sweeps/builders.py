@@ -2,7 +2,7 @@
 
 import inspect
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -85,6 +85,11 @@ class Builder:
 
     def _call(self, settings: dict[str, Any]) -> Any:
         return self.check(self.source(**settings))
+
+    def at(self, places: Mapping[str, int]) -> Any:
+        """The object at these places along the axes."""
+        values = {name: self.grid.axes[name].values[places[name]] for name in self.axes}
+        return self._call(self.fixed | values | {n: values[n].item() for n in self.traced})
 
     def _values(self, names: list[str], position: Any) -> dict[str, Any]:
         places = np.unravel_index(position, self.grid.shape(names)) if names else ()

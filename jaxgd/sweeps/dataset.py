@@ -42,7 +42,10 @@ Piece: TypeAlias = dict[str, Any]
 def as_piece(cells: np.ndarray, solution: Solution) -> Piece:
     ends = {name: getattr(solution, name) for name in MEASURED} | solution.metrics
     piece = {"cells": cells}
-    for kind, tree in (("end", ends | {"x": solution.x}), ("history", solution.history)):
+    for kind, tree in (
+        ("end", ends | {"x": solution.x, "state": solution.state}),
+        ("history", solution.history),
+    ):
         for path, values in jax.tree.leaves_with_path(tree):
             piece[f"{kind}/{_dotted(path)}"] = _storable(values)
     return piece
@@ -70,7 +73,7 @@ class Results:
         self._variables: dict[str, _Variable] = {}
         self._stored_as: dict[str, str] = {}
         metrics = set(options.reported) - set(BUILT_IN_METRICS)
-        taken = {*_OWN_NAMES, *options.reported, *["x"] * keep_params}
+        taken = {*_OWN_NAMES, *options.reported, *["x", "state"] * keep_params}
         for argument, clash in (
             ("grid", taken & set(grid.names)),
             ("metrics", metrics & set(_OWN_NAMES)),

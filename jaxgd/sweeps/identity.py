@@ -14,9 +14,9 @@ from jax import Array, lax
 
 import jaxgd
 from jaxgd import trees
-from jaxgd.solver.job import Job
 from jaxgd.solver.options import Options
 from jaxgd.solver.pace import Pace
+from jaxgd.solver.training import make_job
 from jaxgd.sweeps.builders import Batch, built
 from jaxgd.sweeps.grid import Grid
 from jaxgd.sweeps.tables import row
@@ -73,7 +73,7 @@ def first_difference(ours: dict[str, Any], theirs: dict[str, Any]) -> str | None
 
 def _probe(numbers: list[Any], skeleton: trees.Skeleton) -> Array:
     problem, method, options = skeleton.fill(numbers)
-    job = Job(built(problem), built(method), options, Pace())
+    job = make_job(built(problem), built(method), options, Pace())
     first = job.begin()
     last = lax.fori_loop(0, _PROBE_STEPS, lambda _, cursor: job.move(cursor)[0], first)
     names = ["value", "grad_norm", *sorted(options.own_metrics)]

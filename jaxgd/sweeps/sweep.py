@@ -29,9 +29,9 @@ def _as_problem(problem: Any) -> Problem:
     return problem
 
 
-_PROBLEM = Role("problem", lambda source: isinstance(source, Problem), _as_problem)
-_SOLVED_PROBLEM = _PROBLEM._replace(check=lambda problem: _as_problem(problem).with_minimiser())
-_METHOD = Role("method", is_method, as_method)
+PROBLEM = Role("problem", lambda source: isinstance(source, Problem), _as_problem)
+_SOLVED_PROBLEM = PROBLEM._replace(check=lambda problem: _as_problem(problem).with_minimiser())
+METHOD = Role("method", is_method, as_method)
 
 
 def find_device(device: Any) -> Any:
@@ -65,7 +65,7 @@ def sweep(
         method: likewise, a method or an optax transformation, or a function that builds one.
         grid: a 1-D entry is an axis, a scalar a fixed setting, and a dict an axis of labelled
             objects. Floats and `seed` are traced; everything else is concrete.
-        keep_params: also return each run's last point, as `x`.
+        keep_params: also return each run's last point, as `x`, and a model's `state`.
         rotate: run a quadratic in its eigenbasis when the method cannot tell the difference.
         device: "cpu", "gpu" or "tpu" for all such devices, on all hosts; by default those of
             JAX's default kind. A `jax.Device` or a list of them keeps the sweep to those.
@@ -96,8 +96,8 @@ def sweep(
     )
     cells, host = Grid(grid), find_host(device)
     check_results(cells.size)
-    problem_role = _SOLVED_PROBLEM if options.uses("distance") else _PROBLEM
+    problem_role = _SOLVED_PROBLEM if options.uses("distance") else PROBLEM
     with jax.default_device(host.devices[0]), progress_bar(cells.size, progress) as report:
-        problems, methods = make_builders({problem_role: problem, _METHOD: method}, cells)
+        problems, methods = make_builders({problem_role: problem, METHOD: method}, cells)
         ledger = Ledger(cells, options, keep_params, host, checkpoint, report)
         return Sweeper(problems, methods, ledger, rotate).run()

@@ -11,11 +11,11 @@ import numpy as np
 from jax import Array, lax
 
 from jaxgd.solver import stages
-from jaxgd.solver.job import Job
 from jaxgd.solver.lanes import Lanes
 from jaxgd.solver.options import Options
 from jaxgd.solver.pace import Pace
 from jaxgd.solver.solution import Solution
+from jaxgd.solver.training import make_job
 from jaxgd.sweeps.builders import built
 from jaxgd.sweeps.plan import Plan
 from jaxgd.sweeps.tables import unzip
@@ -51,7 +51,7 @@ class _Tile:
     def each(self, fn: Callable[..., Any], *args: Any) -> Any:
         def one(values: list[Any], *args: Any) -> Any:
             problem, method = (built(a(v)) for a, v in zip(self._assemblers, values, strict=True))
-            return fn(Job(problem, method, self.options, self.pace), *args)
+            return fn(make_job(problem, method, self.options, self.pace), *args)
 
         axis = self._plan.run_axis
         return jax.vmap(one, axis, axis, axis_size=self._plan.width)(self._columns, *args)
@@ -91,8 +91,8 @@ Stage: TypeAlias = Callable[[Lanes, Any, Array], Any]
 
 def _wanted(solution: Solution, work: Work) -> Solution:
     history = {name: values for name, values in solution.history.items() if name != "step"}
-    x = solution.x if work.keep_params else None
-    return dataclasses.replace(solution, x=x, history=history, **_LEFT_OUT)
+    unwanted: dict[str, Any] = dict.fromkeys([] if work.keep_params else ["x", "state"])
+    return dataclasses.replace(solution, history=history, **unwanted, **_LEFT_OUT)
 
 
 def whole(lanes: Lanes, _: None, limit: Array) -> Solution:
