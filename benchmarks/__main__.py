@@ -6,11 +6,12 @@ import platform
 
 import jax
 
-from benchmarks import accelerator, methods, scaling, sweeps, workloads
+from benchmarks import accelerator, functions, methods, scaling, sweeps, workloads
 
 SUITES = {
     "sweeps": (sweeps.HEADER, lambda: sweeps.rows(workloads.MAIN)),
     "sizes": (sweeps.HEADER, lambda: sweeps.rows(workloads.OTHER_SIZES)),
+    "functions": (functions.HEADER, functions.rows),
     "scaling": (scaling.HEADER, scaling.rows),
     "accelerator": (accelerator.HEADER, accelerator.rows),
     "methods": (methods.HEADER, methods.rows),

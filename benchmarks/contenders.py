@@ -89,6 +89,11 @@ def _diagonalised(sweep: Sweep, _: jax.Array, A: jax.Array, b: jax.Array) -> Fun
     return _quadratic(lambda z: eigenvalues * z, b @ vectors, floor)
 
 
+def peer_jit(fn: Callable[..., Any]) -> Any:
+    options = {"xla_cpu_prefer_vector_width": 512} if jax.default_backend() == "cpu" else {}
+    return jax.jit(fn, compiler_options=options)
+
+
 def _peer(run: Callable[..., Answer], make: Callable[..., Function] = _as_given) -> Any:
     def prepare(sweep: Sweep) -> Callable[[], Answer]:
         def one(kappa: jax.Array, step_size: jax.Array, data: tuple[jax.Array, ...]) -> Answer:
@@ -99,8 +104,7 @@ def _peer(run: Callable[..., Answer], make: Callable[..., Function] = _as_given)
             )
             return run(function, x0, optimizer, start, sweep.max_steps)
 
-        options = {"xla_cpu_prefer_vector_width": 512} if jax.default_backend() == "cpu" else {}
-        compiled = jax.jit(jax.vmap(one, (0, 0, None)), compiler_options=options)
+        compiled = peer_jit(jax.vmap(one, (0, 0, None)))
         axes = np.meshgrid(
             [1.0] if sweep.kappas is None else sweep.kappas, sweep.step_sizes, indexing="ij"
         )

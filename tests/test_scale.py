@@ -148,10 +148,10 @@ def in_processes(script, *argument_lists):
 
 def two_sweeps(**options):
     kappas = MAP | {"kappa": np.geomspace(2, 1e3, 23)}
-    many = RAGGED | {"shift": np.linspace(0, 2, 700)}
+    many = RAGGED | {"shift": np.linspace(0, 2, 5000)}
     return (
         sweep(conditioned_quadratic, gd, kappas, tol=1e-6, **options),
-        sweep(bowls, gd, many, tol=1e-6, max_steps=500, keep_params=True, **options),
+        sweep(bowls, gd, many, tol=1e-6, max_steps=200, keep_params=True, **options),
     )
 
 

@@ -96,7 +96,8 @@ def make_plan(platform: str, devices: int, free_bytes: int, demand: Demand) -> P
     tiles = math.ceil(demand.runs / width)
     plan = plan._replace(width=width, devices=min(devices, tiles))
     per_call = tiles / plan.devices / plan.workers
-    if demand.ragged and (per_call > 1 or demand.saved):
+    # Rounds take twice as long to compile, and a CPU's narrow tiles waste little without them.
+    if demand.ragged and (demand.saved or per_call > (32 if platform == "cpu" else 1)):
         fitting = _power_of_two(budget / (width * demand.kept_bytes), math.floor)
         tiles_per_call = min(_power_of_two(per_call, math.ceil), fitting, 256)
         return plan._replace(tiles_per_call=tiles_per_call, in_rounds=True)

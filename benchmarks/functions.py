@@ -1,0 +1,169 @@
+"""Sweeps that no algebra shortens, beside a loop over the peer's update under `jit` and `vmap`."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import jaxgd
+from benchmarks.contenders import Answer, check_agreement, peer_jit
+from benchmarks.timing import measure
+
+HEADER = ("Sweep", "jaxgd", "Peer", "Peer ÷ jaxgd", "First call, jaxgd / peer")
+Call = Callable[[], Answer]
+
+
+def _ours(*arguments: Any, **options: Any) -> Call:
+    def call() -> Answer:
+        runs = jaxgd.sweep(*arguments, progress=False, **options)
+        status, steps, value = (runs[name].values.ravel() for name in ("status", "steps", "value"))
+        return Answer(status <= jaxgd.Status.COMPLETED, steps, value)
+
+    return call
+
+
+def _peer(one: Callable[..., Answer], *axes: Any) -> Call:
+    compiled, arguments = peer_jit(jax.vmap(one)), jax.device_put(axes)
+    return lambda: jax.device_get(compiled(*arguments))
+
+
+def _until(loss: Any, x0: Any, update: Any, measured: Any, target: Any, budget: int) -> Answer:
+    """`update(x, grad)` until `measured(x, value, grad)` reaches the target, or blows up."""
+
+    def step(carry: Any) -> Any:
+        count, x, *_ = carry
+        value, grad = jax.value_and_grad(loss)(x)
+        return count + 1, update(x, grad), measured(x, value, grad), value
+
+    start = measured(x0, *jax.value_and_grad(loss)(x0))
+
+    def running(carry: Any) -> jax.Array:
+        return (carry[0] <= budget) & (carry[2] > target(start)) & (carry[2] < 1e6 * start)
+
+    count, _, last, value = jax.lax.while_loop(running, step, (0, x0, start, loss(x0)))
+    return Answer(last <= target(start), count - 1, value)
+
+
+def _sgd(step_size: Any) -> Callable[[Any, Any], Any]:
+    sgd = optax.sgd(step_size)
+    return lambda x, grad: optax.apply_updates(x, sgd.update(grad, sgd.init(x))[0])
+
+
+def _for(steps: int, loss: Any, x0: Any, step_size: Any, unroll: int) -> Answer:
+    update = _sgd(step_size)
+    x = jax.lax.fori_loop(0, steps, lambda _, x: update(x, jax.grad(loss)(x)), x0, unroll=unroll)
+    return Answer(jnp.isfinite(loss(x)), steps, loss(x))
+
+
+def _valley(x: jax.Array) -> jax.Array:
+    bends = x[1:] - x[:-1]
+    return jnp.sum(jnp.sqrt(1 + bends**2)) + 0.05 * jnp.sum((x - jnp.arange(x.size)) ** 2)
+
+
+def small_function(ours: bool, runs: int = 4096) -> Call:
+    x0, sizes = np.linspace(3, -3, 6), np.geomspace(0.005, 0.5, runs)
+    if ours:
+        return _ours(jaxgd.objective(_valley, x0), jaxgd.gd, {"step_size": sizes}, tol=1e-6)
+
+    def one(size: jax.Array) -> Answer:
+        norm = lambda x, value, grad: jnp.linalg.norm(grad)  # noqa: E731
+        return _until(_valley, x0, _sgd(size), norm, lambda start: 1e-6 * start, 10_000)
+
+    return _peer(one, sizes)
+
+
+def _mlp_loss(layers: Any, X: jax.Array, y: jax.Array) -> jax.Array:
+    return jnp.mean((jnp.tanh(X @ layers[0] + layers[1]) @ layers[2] - y) ** 2)
+
+
+def mlp(ours: bool, fixed: bool) -> Call:
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(256, 16))
+    y = np.tanh(X @ rng.normal(size=(16, 4)) / 4).sum(axis=1)
+    layers = [rng.normal(size=(16, 32)) / 4, np.zeros(32), rng.normal(size=32) / 6]
+    sizes, loss = np.geomspace(1e-3, 0.15, 128), partial(_mlp_loss, X=X, y=y)
+    if ours:
+        stop = {"steps": 200} if fixed else {"until": {"value": 0.1}, "max_steps": 1000}
+        problem = jaxgd.objective(_mlp_loss, layers, args=(X, y))
+        return _ours(problem, jaxgd.gd, {"step_size": sizes}, **stop)
+
+    def one(size: jax.Array) -> Answer:
+        if fixed:
+            return _for(200, loss, layers, size, 1)
+        return _until(loss, layers, _sgd(size), lambda x, value, grad: value, lambda _: 0.1, 1000)
+
+    return _peer(one, sizes)
+
+
+def fixed_map(ours: bool, unroll: int = 8) -> Call:
+    kappas, sizes = np.geomspace(2, 1e3, 32), np.linspace(0.01, 1.9, 512)
+    if ours:
+        grid = {"kappa": kappas, "step_size": sizes}
+        return _ours(jaxgd.conditioned_quadratic, jaxgd.gd, grid, steps=1000)
+
+    def one(kappa: jax.Array, size: jax.Array) -> Answer:
+        curvature, update = kappa ** jnp.linspace(-1, 0, 32), _sgd(size)
+
+        def step(_: Any, x: jax.Array) -> jax.Array:
+            return update(x, curvature * x - curvature)
+
+        x = jax.lax.fori_loop(0, 1000, step, jnp.zeros(32), unroll=unroll)
+        return Answer(True, 1000, jnp.sum(curvature * x * (x / 2 - 1)))
+
+    return _peer(one, *(axis.ravel() for axis in np.meshgrid(kappas, sizes, indexing="ij")))
+
+
+def _system(seed: Any, start: Any) -> tuple[jax.Array, ...]:
+    A = jax.random.normal(jax.random.key(seed), (10, 30)) / 10**0.5
+    return A, A @ jnp.linspace(0, 0.5, 30), jnp.full(30, start)
+
+
+def entropic(ours: bool) -> Call:
+    seeds, starts = np.arange(32), np.geomspace(1e-6, 0.3, 64)
+    if ours:
+
+        def problem(seed: Any, start: Any) -> jaxgd.Problem:
+            A, b, x0 = _system(seed, start)
+            return jaxgd.linear_system(A, b, x0=x0)
+
+        grid = {"seed": seeds, "start": starts}
+        return _ours(problem, jaxgd.entropic(0.1), grid, until={"value": 1e-8})
+    import jaxopt  # noqa: PLC0415 (it is unmaintained, and the other peers run without it)
+
+    def one(seed: jax.Array, start: jax.Array) -> Answer:
+        A, b, x0 = _system(seed, start)
+        mirror = jaxopt.MirrorDescent.make_projection_grad(lambda y, _: jnp.exp(y), jnp.log)
+
+        def loss(x: jax.Array) -> jax.Array:
+            return jnp.sum((A @ x - b) ** 2) / 2
+
+        update = partial(mirror, stepsize=0.1, hyperparams_proj=None)
+        return _until(loss, x0, update, lambda x, value, grad: value, lambda _: 1e-8, 10_000)
+
+    return _peer(one, *(axis.ravel() for axis in np.meshgrid(seeds, starts, indexing="ij")))
+
+
+WORKLOADS: dict[str, Callable[[bool], Call]] = {
+    "a function of 6 unknowns, 4,096 steps": small_function,
+    "the same, 16 steps": partial(small_function, runs=16),
+    "MLP, 128 steps, until the loss is 0.1": partial(mlp, fixed=False),
+    "MLP, 128 steps, fixed length": partial(mlp, fixed=True),
+    "κ map 32 × 512, fixed length": fixed_map,
+    "entropic, 32 systems × 64 starts": entropic,
+}
+
+
+def rows() -> Iterator[tuple[str, ...]]:
+    for title, workload in WORKLOADS.items():
+        ours, peer = (measure(partial(workload, side)) for side in (True, False))
+        check_agreement(ours.answer, peer.answer)
+        yield (
+            title,
+            *(f"{timing.warm * 1e3:,.1f} ms" for timing in (ours, peer)),
+            f"{peer.warm / ours.warm:,.2f}×",
+            f"{ours.first:.2f} / {peer.first:.2f} s",
+        )
