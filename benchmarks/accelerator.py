@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from benchmarks.contenders import check_agreement
 from benchmarks.sweeps import prepare
-from benchmarks.timing import measure
+from benchmarks.timing import measure_here
 from benchmarks.workloads import LARGE, Sweep
 
 PEERS = [name for name in ("optax", "optimistix", "jaxopt") if importlib.util.find_spec(name)]
@@ -45,11 +45,13 @@ def _operations(sweep: Sweep) -> int:
 
 
 def rows() -> Iterator[tuple[str, ...]]:
-    products = 2 * (2 * _SIDE) ** 3 / measure(partial(_summed, _products)).warm
-    entrywise = 2 * _SIDE**2 * _CHAIN * _PASSES / measure(partial(_summed, _multiply_adds)).warm
+    products = 2 * (2 * _SIDE) ** 3 / measure_here(partial(_summed, _products)).warm
+    entrywise = (
+        2 * _SIDE**2 * _CHAIN * _PASSES / measure_here(partial(_summed, _multiply_adds)).warm
+    )
     for title, workload in LARGE.items():
-        ours = measure(partial(prepare, "jaxgd", workload))
-        peers = [measure(partial(prepare, name, workload)) for name in PEERS]
+        ours = measure_here(partial(prepare, "jaxgd", workload))
+        peers = [measure_here(partial(prepare, name, workload)) for name in PEERS]
         for peer in peers:
             check_agreement(ours.answer, peer.answer)
         sweep = workload()

@@ -89,9 +89,18 @@ def _diagonalised(sweep: Sweep, _: jax.Array, A: jax.Array, b: jax.Array) -> Fun
     return _quadratic(lambda z: eigenvalues * z, b @ vectors, floor)
 
 
+_PEER_OPTIONS: dict[str, dict[str, Any]] = {
+    "cpu": {"xla_cpu_prefer_vector_width": 512},
+    # Whole loops as CUDA graphs, which spares the peers their round trip at every step.
+    "gpu": {
+        "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,WHILE,CONDITIONAL",
+        "xla_gpu_graph_min_graph_size": 2,
+    },
+}
+
+
 def peer_jit(fn: Callable[..., Any]) -> Any:
-    options = {"xla_cpu_prefer_vector_width": 512} if jax.default_backend() == "cpu" else {}
-    return jax.jit(fn, compiler_options=options)
+    return jax.jit(fn, compiler_options=_PEER_OPTIONS.get(jax.default_backend()))
 
 
 def _peer(run: Callable[..., Answer], make: Callable[..., Function] = _as_given) -> Any:

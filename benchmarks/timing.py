@@ -30,7 +30,8 @@ def _timed(call: Callable[[], Any]) -> tuple[float, Any]:
     return time.perf_counter() - began, answer
 
 
-def _measure(prepare: Callable[[], Callable[[], Any]]) -> Timing:
+def measure_here(prepare: Callable[[], Callable[[], Any]]) -> Timing:
+    """In this process, whose earlier calls then count towards `peak`."""
     warnings.simplefilter("ignore", DeprecationWarning)
     jax.config.update("jax_enable_x64", True)
     jax.block_until_ready(jax.numpy.zeros(1) + 1)  # starts the back end for everyone alike
@@ -49,4 +50,4 @@ def _measure(prepare: Callable[[], Callable[[], Any]]) -> Timing:
 def measure(prepare: Callable[[], Callable[[], Any]]) -> Timing:
     """`prepare`, which must be picklable, returns the call to time."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        return process.submit(_measure, prepare).result()
+        return process.submit(measure_here, prepare).result()

@@ -33,9 +33,9 @@ def saved_cells(folder):
 def runs_made(monkeypatch):
     counts, execute = [], batches.execute
 
-    def counted(programs, rows, *rest):
-        counts.append(rows.shape[1])
-        execute(programs, rows, *rest)
+    def counted(programs, runs, order, *rest):
+        counts.append(len(order))
+        execute(programs, runs, order, *rest)
 
     monkeypatch.setattr(batches, "execute", counted)
     return counts

@@ -42,7 +42,7 @@ def test_a_map_agrees_with_the_cpu_and_its_rates_have_four_digits(momentum):
     factors = np.max([abs(s + sign * np.sqrt(s**2 - 4 * beta + 0j)) / 2 for sign in (1, -1)], 0)
     rate = factors.max(axis=0)
     separated = (factors.min(axis=0) / rate) ** runs.rate_step.values < 1e-6
-    assert separated.mean() > 0.4
+    assert separated.sum() > 1000
     assert_allclose(runs.rate.values[separated], rate[separated], rtol=1e-4)
 
 

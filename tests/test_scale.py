@@ -19,6 +19,7 @@ from jaxgd import History, Status, conditioned_quadratic, gd, heavy_ball, sweep
 from jaxgd.solver.options import parse_options
 from jaxgd.sweeps import batches, memory, plan, programs, rounds, tiles
 from jaxgd.sweeps.hosts import Host
+from jaxgd.sweeps.predictions import longest_first
 from jaxgd.sweeps.tables import Column
 
 MAP = {"kappa": np.geomspace(2, 1e3, 5), "step_size": np.linspace(0.1, 4, 30), "dim": 6}
@@ -72,9 +73,9 @@ def test_rounds_drop_finished_runs_and_change_nothing(monkeypatch, platform):
 
     sizes, run = [], programs.Programs.run
 
-    def watched(self, stage, rows, *rest):
-        sizes.extend([rows[0].shape[1]] * (stage is tiles.proceed))
-        return run(self, stage, rows, *rest)
+    def watched(self, stage, hand, *rest):
+        sizes.extend([hand[0].cells.size] * (stage is tiles.proceed))
+        return run(self, stage, hand, *rest)
 
     monkeypatch.setattr(programs.Programs, "run", watched)
     change_plans(monkeypatch, platform, width=8, tiles_per_call=16, workers=1, in_rounds=True)
@@ -119,11 +120,19 @@ def test_tiles_follow_the_memory_and_not_the_grid(platform):
 def test_sorted_runs_are_dealt_once_each_and_evenly():
     chosen = plan.Plan(10, 4, 2, 0, None, devices=4)
     hands = rounds.deal(chosen, 1995)
-    assert all(len(own) <= 40 for hand in hands for own in hand)
-    by_device = [np.concatenate(own) for own in zip(*hands, strict=True)]
-    assert_array_equal(np.sort(np.concatenate(by_device)), np.arange(1995))
-    lengths = [np.sum(1995 - own) for own in by_device]
+    assert all(hand.shape[1] <= 4 for hand in hands)
+    by_device = np.concatenate(hands, axis=1)
+    assert_array_equal(np.sort(by_device.ravel()), np.arange(200))
+    lengths = (200 - by_device).sum(axis=1)
     assert_allclose(lengths, np.mean(lengths), rtol=0.01)
+
+
+@pytest.mark.parametrize("period", [3, 5000])
+def test_a_long_order_names_every_run_once_and_wastes_little(period):
+    lengths = 1000 / (1 + np.arange(40_001, dtype=np.float32) % period / period * 9)
+    order = longest_first(lengths)
+    assert_array_equal(np.sort(order), np.arange(40_001))
+    assert lengths[order[:40_000]].reshape(-1, 400).max(axis=1).mean() < 1.1 * lengths.mean()
 
 
 @pytest.mark.parametrize("hosts", [2, 3, 8])

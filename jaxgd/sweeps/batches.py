@@ -49,7 +49,8 @@ class Sweeper:
                 basis = map_rows(lambda problem: problem.eigenbasis(), problems.table)
             for methods in method_batches:
                 runs = Runs(cells.ravel(), problem_rows, settings - methods.start)
-                runs = runs.select((runs.method_rows >= 0) & (runs.method_rows < methods.size))
+                if len(method_batches) > 1:
+                    runs = runs.select((runs.method_rows >= 0) & (runs.method_rows < methods.size))
                 if runs.cells.size:
                     if problems.example.start_given:
                         methods.example.check_start(problems.example.start)
@@ -72,16 +73,17 @@ class Sweeper:
         basis: Eigenbasis | None,
     ) -> None:
         ragged = lengths is None and not self.options.fixed_length
-        runs = runs if lengths is None else runs.select(longest_first(lengths))
-        run = functools.partial(self._run_tiles, problems.example, methods, ragged)
+        order = np.arange(runs.cells.size) if lengths is None else longest_first(lengths)
+        run = functools.partial(self._run_tiles, problems.example, methods, ragged, runs)
         if basis is not None and self.rotate and methods.example.rotation_equivariant:
             vectors = on_host(basis.vectors, problems.size) if self._returns_points() else None
-            run(runs, basis.problem, rotated=True, vectors=vectors)
+            run(order, basis.problem, rotated=True, vectors=vectors)
         elif self._worth_one_by_one(runs, problems):
-            for index in np.unique(runs.problem_rows):
-                run(runs.select(runs.problem_rows == index), row(problems.table, index))
+            rows = runs.problem_rows[order]
+            for index in np.unique(rows):
+                run(order[rows == index], row(problems.table, index))
         else:
-            run(runs, problems.table)
+            run(order, problems.table)
 
     def _returns_points(self) -> bool:
         return self.keep_params or self.options.uses("x")
@@ -98,15 +100,16 @@ class Sweeper:
         methods: Batch,
         ragged: bool,
         runs: Runs,
+        order: np.ndarray,
         table: Any,
         rotated: bool = False,
         vectors: np.ndarray | None = None,
     ) -> None:
         host, cheap = self.ledger.host, rotated or example.is_diagonal
         # The plan is that of the whole share, so a resumed sweep rounds as the first attempt did.
-        share = math.ceil(runs.cells.size / host.size)
-        runs = runs.select(self.ledger.to_do(runs.cells))
-        if not runs.cells.size:
+        share = math.ceil(len(order) / host.size)
+        order = self.ledger.to_do(runs.cells, order)
+        if not order.size:
             return
         own_bytes = sum(column.nbytes // len(column) for column in unzip(table)[0])
         own_bytes += memory.recorded_bytes(self.options, False, example.start)
@@ -125,16 +128,17 @@ class Sweeper:
         plan = make_plan(device.platform, len(host.devices), memory.free_bytes(device), demand)
         work = Work(table, methods.table, self.options, self.keep_params)
         programs = Programs(stages_of(plan), work, plan, host.devices)
-        *_, last = compiled = programs.compiled.values()
-        memory.check_results(self.grid.size, memory.nbytes(last.out_info) // plan.runs_per_call)
-        memory.check_device(compiled, min(plan.workers, math.ceil(share / plan.width)), device)
+        result_bytes = memory.nbytes(programs.result_shapes) // plan.runs_per_call
+        memory.check_results(self.grid.size, result_bytes)
+        busy = min(plan.workers, math.ceil(share / plan.width))
+        memory.check_device(programs.compiled.values(), busy, device)
 
-        def deliver(chosen: np.ndarray, solution: Solution) -> None:
+        def deliver(ended: Runs, solution: Solution) -> None:
             if vectors is not None:
-                solution = _rotated_back(solution, vectors, runs.problem_rows[chosen])
-            self.ledger.deliver(runs.cells[chosen], solution)
+                solution = _rotated_back(solution, vectors, ended.problem_rows)
+            self.ledger.deliver(ended.cells, solution)
 
-        execute(programs, np.stack(runs[1:]), int(self.options.max_steps), deliver)
+        execute(programs, runs, order, int(self.options.max_steps), deliver)
 
 
 def _rotated_back(solution: Solution, vectors: np.ndarray, problem_rows: np.ndarray) -> Solution:

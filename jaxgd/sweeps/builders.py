@@ -49,7 +49,7 @@ class Runs(NamedTuple):
     method_rows: np.ndarray
 
     def select(self, chosen: np.ndarray) -> "Runs":
-        return self if chosen.dtype == bool and chosen.all() else Runs(*(a[chosen] for a in self))
+        return Runs(*(array[chosen] for array in self))
 
 
 def _parameters(role: str, fn: Callable[..., Any], grid: Grid) -> tuple[list[str], bool]:

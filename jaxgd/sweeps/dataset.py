@@ -110,6 +110,7 @@ class Results:
         variable.values[place] = values
 
     def put_piece(self, piece: Piece) -> None:
+        cells = piece["cells"].astype(np.intp)  # once, or NumPy would for every variable
         for key, values in piece.items():
             kind, _, name = key.partition("/")
             inner = []
@@ -117,7 +118,7 @@ class Results:
                 inner = ["iteration", *(f"{name}_dim{i}" for i in range(values.ndim - 2))]
                 name = f"history_{name}"
             if kind != "cells":
-                self.put(name, list(self._grid.axes), piece["cells"], values, inner)
+                self.put(name, list(self._grid.axes), cells, values, inner)
                 self._stored_as[key] = name
 
     def piece(self, cells: np.ndarray) -> Piece:

@@ -100,3 +100,11 @@ class Grid:
         return (
             positions.reshape(self.shape(order)).transpose([*map(order.index, self.axes)]).ravel()
         )
+
+    def first_cells(self, names: Sequence[str], positions: np.ndarray) -> np.ndarray:
+        """The first cell at each of these positions in the smaller grid of these axes."""
+        order, cells = list(self.axes), np.zeros_like(positions)
+        for name in reversed(names):
+            positions, place = np.divmod(positions, self.count([name]))
+            cells += place * self.count(order[order.index(name) + 1 :])
+        return cells

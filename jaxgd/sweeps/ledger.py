@@ -62,12 +62,15 @@ class Ledger:
                 self.results.put_piece(piece)
                 self._done[piece["cells"]] = True
 
-    def to_do(self, cells: np.ndarray) -> np.ndarray:
-        """Which of the cells this process must still run."""
-        wanted = self.host.owns(cells) if self.host.size > 1 else np.ones(cells.shape, bool)
-        wanted = wanted & ~self._done[cells] if self.saves else wanted
-        self._report(cells.size - int(np.count_nonzero(wanted)))
-        return wanted
+    def to_do(self, cells: np.ndarray, order: np.ndarray) -> np.ndarray:
+        """Those of the places `order` in `cells` that this process must still run."""
+        before = len(order)
+        if self.host.size > 1:
+            order = order[self.host.owns(cells[order])]
+        if self.saves:
+            order = order[~self._done[cells[order]]]
+        self._report(before - len(order))
+        return order
 
     def deliver(self, cells: np.ndarray, solution: Solution) -> None:
         piece = as_piece(cells, solution)

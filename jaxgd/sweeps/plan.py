@@ -27,7 +27,9 @@ _GEOMETRIC_GEARS = (
     Blocks((5,), "ends", 4, 7),
 )
 _GEARS = (Blocks((257,), "entries", 32), Blocks((33,), "steps", 16, 8), Blocks((5,), "steps", 4, 7))
-_FULL_BYTES = 2**30
+_FULL_BYTES = 2**30  # of work in a tile; a wider one runs no faster per run
+_HALF_A_WARP = 16
+_GPU_OPTIONS = (("xla_gpu_enable_triton_gemm", False),)
 
 
 class Demand(NamedTuple):
@@ -89,7 +91,7 @@ class Plan(NamedTuple):
 
 def make_plan(platform: str, devices: int, free_bytes: int, demand: Demand) -> Plan:
     """Plan runs that share their compiled code, for devices with so much memory each."""
-    plan = (_for_cpu if platform == "cpu" else _for_accelerator)(devices, demand)
+    plan = _for_cpu(devices, demand) if platform == "cpu" else _for_accelerator(platform, demand)
     budget = free_bytes // (4 * plan.workers)
     width = min(plan.width, math.ceil(demand.runs / devices))
     width = max(1, min(width, _power_of_two(budget / demand.run_bytes, math.floor)))
@@ -109,16 +111,13 @@ def _power_of_two(number: float, rounding: Any) -> int:
     return 2 ** rounding(math.log2(max(number, 1)))
 
 
-def _run_axis(demand: Demand) -> int:
-    return -1 if trees.size(demand.x0) <= _SMALL else 0
-
-
 def _for_cpu(devices: int, demand: Demand) -> Plan:
     # A tile should fit the L1 cache. XLA vectorises 32 runs at a time, and the 8 more keep
     # the arrays from lying a multiple of 4 KiB apart, which stalls their loads.
     width = 8 + 32 * min(4, max(1, 32 // trees.size(demand.x0)))
     width = max(1, min(width, _CPU_TILE_BYTES // demand.run_bytes))
-    geometric, run_axis = demand.method.geometric_modes, _run_axis(demand)
+    geometric = demand.method.geometric_modes
+    run_axis = -1 if trees.size(demand.x0) <= _SMALL else 0
     gear = Blocks((257, 33), "ends", 4) if geometric else Blocks((33,), "steps", 1)
     pace = Pace((gear,) * demand.cheap, 1, run_axis == -1, demand.method.has_linear_rate)
     fitting = _CPU_TILE_BYTES // 16 // (width * demand.run_bytes)
@@ -126,10 +125,14 @@ def _for_cpu(devices: int, demand: Demand) -> Plan:
     return Plan(width, tiles_per_call, max(1, cores() // devices), run_axis, pace, _CPU_OPTIONS)
 
 
-def _for_accelerator(devices: int, demand: Demand) -> Plan:
+def _for_accelerator(platform: str, demand: Demand) -> Plan:
     """Launches and round trips are the cost: wide tiles, and many steps to each of them."""
     width = _power_of_two(_FULL_BYTES / demand.run_bytes, math.floor)
     gears = _GEOMETRIC_GEARS if demand.method.geometric_modes else _GEARS
     pace = Pace(gears, stride=5) if demand.cheap else Pace(stride=BLOCK)
     pace = pace._replace(measures_rate=demand.method.has_linear_rate)
-    return Plan(width, 1, 1, _run_axis(demand), pace)
+    run_axis = -1 if trees.size(demand.x0) < _HALF_A_WARP else 0
+    # With cheap steps the host's part is as long as the device's, and threads overlap the two.
+    return Plan(
+        width, 1, 3 if demand.cheap else 1, run_axis, pace, _GPU_OPTIONS * (platform == "gpu")
+    )

@@ -12,10 +12,11 @@ from jaxgd.sweeps.builders import Batch, Builder, Deferred, Runs
 from jaxgd.sweeps.dataset import MODE_VARIABLES, RECURRENCE_VARIABLES, SHAPES_VARIABLE, Results
 from jaxgd.sweeps.tables import map_rows, on_host, unzip
 from jaxgd.sweeps.threads import in_parallel
-from jaxgd.theory.outlook import Outlook, extremes, outlook
+from jaxgd.theory.outlook import extremes, outlook
 from jaxgd.theory.spectra import modes_under
 
 _RUNS_AT_A_TIME = 2**15
+_NEIGHBOURS = 16
 
 
 def _recurrence(methods: Batch) -> Recurrence | None:
@@ -68,32 +69,37 @@ class Predictor:
 
         ends, tol = extremes(modes), float(self._options.tol or 1e-8)
 
-        def foresee(first: int) -> Outlook:
-            _, problem_rows, method_rows = (a[first : first + _RUNS_AT_A_TIME] for a in runs)
-            own = Recurrence(*(column.take(method_rows) for column in recurrence))
-            return outlook(ends, problem_rows, own, tol)
+        lengths = np.empty(runs.cells.size, np.float32)
 
-        parts = in_parallel(foresee, range(0, runs.cells.size, _RUNS_AT_A_TIME))
-        rate, length = map(np.concatenate, zip(*parts, strict=True))
-        self._put("predicted_rate", list(self._grid.axes), runs.cells, rate)
-        firsts = _one_each(runs, runs.method_rows, methods.size)
+        def foresee(first: int) -> None:
+            part = slice(first, first + _RUNS_AT_A_TIME)
+            cells, problem_rows, method_rows = (rows[part].astype(np.intp) for rows in runs)
+            own = Recurrence(*(column.take(method_rows) for column in recurrence))
+            rate, length = outlook(ends, problem_rows, own, tol)
+            np.minimum(length, np.float32(self._options.max_steps), out=lengths[part])
+            self._put("predicted_rate", list(self._grid.axes), cells, rate)
+
+        self._put("predicted_rate", list(self._grid.axes), runs.cells[:0], np.empty(0))
+        in_parallel(foresee, range(0, runs.cells.size, _RUNS_AT_A_TIME))
+        method_cells = self._grid.first_cells(
+            self._method_axes, methods.start + np.arange(methods.size)
+        )
         for name, values in zip(RECURRENCE_VARIABLES, recurrence, strict=True):
-            self._put(name, self._method_axes, firsts.cells, values[firsts.method_rows])
-        firsts = _one_each(runs, runs.problem_rows, problems.size)
+            self._put(name, self._method_axes, method_cells, values)
+        every_row = np.arange(runs.problem_rows[-1] + 1, dtype=runs.problem_rows.dtype)
+        firsts = runs.select(np.searchsorted(runs.problem_rows, every_row))
         for name, values in zip((*MODE_VARIABLES, SHAPES_VARIABLE), (*modes, shapes), strict=True):
             if values is not None:
                 inner = ["unknown", "mode"][3 - values.ndim :]
                 self._put(name, self._mode_axes, firsts.cells, values[firsts.problem_rows], inner)
-        return np.minimum(length, np.float32(self._options.max_steps))
-
-
-def _one_each(runs: Runs, rows: np.ndarray, size: int) -> Runs:
-    """One run for each of the rows that occur."""
-    chosen = np.full(size, -1, rows.dtype)
-    chosen[rows] = np.arange(len(rows), dtype=rows.dtype)
-    return runs.select(chosen[chosen >= 0])
+        return lengths
 
 
 def longest_first(lengths: np.ndarray) -> np.ndarray:
-    """An order, from the leading 16 bits of each float32, which NumPy sorts in linear time."""
-    return np.argsort(~(lengths.view(np.uint32) >> 15).astype(np.uint16), kind="stable")
+    """An order that keeps like neighbours together, which is far quicker to sort and to store."""
+    if len(lengths) > _RUNS_AT_A_TIME:
+        longest = np.maximum.reduceat(lengths, np.arange(0, len(lengths), _NEIGHBOURS))
+        if longest.sum() * _NEIGHBOURS < 1.2 * lengths.sum():
+            order = (np.argsort(-longest)[:, None] * _NEIGHBOURS + np.arange(_NEIGHBOURS)).ravel()
+            return order[order < len(lengths)] if len(order) > len(lengths) else order
+    return np.argsort(-lengths)

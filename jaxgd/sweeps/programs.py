@@ -10,6 +10,7 @@ from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
 
 from jaxgd import trees
+from jaxgd.sweeps.builders import Runs
 from jaxgd.sweeps.plan import Plan
 from jaxgd.sweeps.threads import in_parallel
 from jaxgd.sweeps.tiles import Call, Stage, Work, run_tiles
@@ -85,6 +86,7 @@ class Programs:
 
         first = lower(stages[0], None)
         lowered = [first, *(lower(stage, first.out_info) for stage in stages[1:])]
+        self.result_shapes = lowered[-1].out_info
         return in_parallel(lambda stage: stage.compile(), lowered)
 
     def _blank(self) -> Call:
@@ -95,18 +97,18 @@ class Programs:
     def run(
         self,
         stage: Stage,
-        rows: Sequence[np.ndarray],
+        runs: Sequence[Runs],
         slots: Sequence[np.ndarray] = (),
         pool: Any = None,
         limit: int = 0,
     ) -> Any:
-        """`rows`, which are (table, run), and `slots` each have an entry per device."""
+        """`runs` and `slots` each have an entry per device."""
         call, width = self._blank(), self.plan.width
         call.limit[:] = limit
-        for device, own in enumerate(rows):
-            count = call.count[device] = -(-own.shape[1] // width)
+        for device, own in enumerate(runs):
+            count = call.count[device] = -(-own.cells.size // width)
             tiles = slice(first := device * self.plan.tiles_per_call, first + count)
-            call.rows[tiles] = _in_tiles(own, width).swapaxes(0, 1)
+            call.rows[tiles, 0], call.rows[tiles, 1] = (_in_tiles(rows, width) for rows in own[1:])
             if slots:
                 call.slots[tiles] = _in_tiles(slots[device], width)
         return self.compiled[stage](self._numbers, call, pool)
@@ -127,7 +129,7 @@ def _is_in_place(number: Any, sharding: Any) -> bool:
 
 
 def _in_tiles(values: np.ndarray, width: int) -> np.ndarray:
-    """The last axis cut into tiles. The last tile is filled up with copies of its last run."""
-    if spare := -values.shape[-1] % width:
-        values = np.concatenate([values, values[..., -1:].repeat(spare, -1)], -1)
-    return values.reshape(*values.shape[:-1], values.shape[-1] // width, width)
+    """The last tile is filled up with copies of its last run."""
+    if spare := -len(values) % width:
+        values = np.concatenate([values, values[-1:].repeat(spare)])
+    return values.reshape(-1, width)
