@@ -1,25 +1,20 @@
 """The entry point: picks a command, and turns a user's mistake into one line."""
 
-import argparse
+import importlib
 import sys
 from collections.abc import Sequence
 
-from jaxgd.cli import sweep
-
-BAD_INPUT, INTERRUPTED = 2, 130
+from jaxgd.cli.arguments import Exit, make_parser
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
-        prog="jaxgd", description="Sweeps of gradient methods, checked against theory."
-    )
-    commands = parser.add_subparsers(dest="command", required=True)
-    sweep.add_command(commands)
-    options = parser.parse_args(arguments)
+    options = make_parser().parse_args(arguments)
     try:
-        return options.run(options)
-    except (ValueError, TypeError, OSError) as error:
+        # Only now is JAX loaded, so help and usage errors come at once.
+        session = importlib.import_module("jaxgd.cli.session")
+        return session.run(importlib.import_module(f"jaxgd.cli.{options.command}").run, options)
+    except (ValueError, TypeError, OSError, MemoryError) as error:
         print(f"jaxgd {options.command}: {error}", file=sys.stderr)
-        return BAD_INPUT
+        return Exit.BAD_INPUT
     except KeyboardInterrupt:
-        return INTERRUPTED
+        return Exit.INTERRUPTED

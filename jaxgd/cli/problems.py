@@ -1,100 +1,138 @@
-"""The options that name a user's problem, and the problem they name."""
+"""The problem that a command's options name."""
 
 import argparse
 import contextlib
 import csv
+import zipfile
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-import scipy.io
+import pandas as pd
 
-from jaxgd.cli.tables import read_table
-from jaxgd.problems.base import MAX_EIGENBASIS_DIM, Problem
+from jaxgd import checks
+from jaxgd.cli.arrays import System, read_matrix_market, read_npz
+from jaxgd.cli.tables import Table, read_table
+from jaxgd.diagnosis.examine import model_name
+from jaxgd.diagnosis.wording import counted, printable
+from jaxgd.problems.base import Problem
+from jaxgd.problems.data import real_matrix
 from jaxgd.problems.least_squares import least_squares
+from jaxgd.problems.logistic import logistic
 from jaxgd.problems.quadratic import quadratic
+from jaxgd.problems.standardize import standardize
+
+_FOR_TEXT = ("decimal", "encoding")
+_FOR_REGRESSION = ("target", "features", "intercept", "model", "l2", "standardize", *_FOR_TEXT)
+_DAMAGED = (OverflowError, EOFError, LookupError, csv.Error, zipfile.BadZipFile, zlib.error)
 
 
 class NamedProblem(NamedTuple):
     problem: Problem
-    description: str
+    source: str  # the file and what was taken from it
+    code: str  # the line that builds the problem
+    features: list[str] | None = None
 
+    def record(self) -> dict[str, Any]:
+        return {
+            "source": self.source,
+            "model": model_name(self.problem),
+            "features": self.features,
+            "problem_code": self.code,
+        }
 
-def add_options(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("your own problem")
-    source = group.add_mutually_exclusive_group()
-    source.add_argument(
-        "--matrix",
-        type=Path,
-        metavar="A.mtx",
-        help="½xᵀAx − bᵀx with A from a Matrix Market file",
-    )
-    source.add_argument(
-        "--data", type=Path, metavar="TABLE", help="least squares on a CSV or TSV file"
-    )
-    group.add_argument("--target", metavar="COLUMN", help="the column to predict")
-    group.add_argument("--features", nargs="+", metavar="COLUMN", help="default: all other columns")
-    group.add_argument(
-        "--intercept",
-        action=argparse.BooleanOptionalAction,
-        help="fit a constant too (default: no)",
-    )
-    group.add_argument(
-        "--decimal",
-        choices=[".", ","],
-        metavar="MARK",
-        help="'.' or ',', if the table leaves it unclear",
-    )
+    def title(self) -> str:
+        return f"{self.source}, {model_name(self.problem)}"
 
 
 def load(options: argparse.Namespace) -> NamedProblem | None:
-    if options.data is not None:
-        return _from_table(options)
-    for name in ("target", "features", "intercept", "decimal"):
-        if getattr(options, name) is not None:
-            raise ValueError(f"--{name} goes with --data")
-    return None if options.matrix is None else _from_matrix(options.matrix)
+    """None if no file was named."""
+    path = options.file or options.data or options.matrix
+    if path is None:
+        _refuse(options, _FOR_REGRESSION, "goes with a table: name the FILE")
+        return None
+    _refuse(options, ("kappa", "dim"), "does not apply to your own problem")
+    if options.l2 is not None:
+        checks.at_least("--l2", options.l2, 0)
+    with _reading(path):
+        content, name = _read(path, options), printable(path.name)
+        if isinstance(content, Table):
+            return _regression(content, name, options)
+        _refuse(options, _FOR_REGRESSION, "goes with a table, and this is a matrix")
+        return _quadratic(content, name)
+
+
+def synthetic_dim(options: argparse.Namespace) -> int:
+    return 32 if options.dim is None else checks.whole_number("--dim", options.dim, 1, 2**20)
+
+
+def _refuse(options: argparse.Namespace, names: tuple[str, ...], reason: str) -> None:
+    for name in names:
+        if getattr(options, name, None) is not None:
+            raise ValueError(f"--{name} {reason}")
 
 
 @contextlib.contextmanager
 def _reading(path: Path) -> Iterator[None]:
+    shown = printable(str(path))
     if not path.is_file():
-        raise ValueError(f"{path}: there is no such file")
+        raise ValueError(f"{shown}: there is no such file")
     try:
         yield
-    except UnicodeDecodeError:
-        raise ValueError(f"{path}: this is not UTF-8 text; save it as CSV in UTF-8") from None
-    except (ValueError, TypeError, OverflowError, csv.Error) as error:
-        raise ValueError(f"{path}: {str(error).strip()}") from None
-
-
-def _check_size(unknowns: int) -> None:
-    if unknowns > MAX_EIGENBASIS_DIM:
+    except UnicodeError as error:
         raise ValueError(
-            f"{unknowns:,} unknowns are too many to find every eigenvalue; the limit is "
-            f"{MAX_EIGENBASIS_DIM:,}. jaxgd.sweep in Python runs larger problems, unverified"
-        )
+            f"{shown}: this is not {getattr(error, 'encoding', 'such').upper()} text. Save it as "
+            "CSV in UTF-8, or name its encoding, as in --encoding cp1252 or --encoding utf-16"
+        ) from None
+    except (ValueError, TypeError, *_DAMAGED) as error:
+        raise ValueError(f"{shown}: {str(error).strip()}") from None
 
 
-def _from_table(options: argparse.Namespace) -> NamedProblem:
+def _read(path: Path, options: argparse.Namespace) -> Table | System:
+    name = path.name.lower()
+    if name.endswith(".npz"):
+        _refuse(options, _FOR_TEXT, "goes with a table in text")
+        return read_npz(path, options.target, options.features)
+    if options.matrix or name.endswith((".mtx", ".mtx.gz", ".mtx.bz2")):
+        return read_matrix_market(path)
     if options.target is None:
-        raise ValueError("--data needs --target, the column to predict")
-    with _reading(options.data):
-        X, y, features = read_table(options.data, options.target, options.features, options.decimal)
-        _check_size(len(features) + bool(options.intercept))
-        problem = least_squares(X, y, intercept=bool(options.intercept))
-    model = f"{len(y):,} × {len(features)}, {'with an' if options.intercept else 'no'} intercept"
-    return NamedProblem(problem, f"{options.data.name} ({model})")
+        raise ValueError("a table needs --target, the column to predict")
+    return read_table(path, options.target, options.features, options.decimal, options.encoding)
 
 
-def _from_matrix(path: Path) -> NamedProblem:
-    with _reading(path):
-        rows, columns = scipy.io.mminfo(path)[:2]
-        if rows != columns:
-            raise ValueError(f"the matrix must be square, not {rows} × {columns}")
-        _check_size(rows)
-        A = scipy.io.mmread(path, spmatrix=False)
+def _regression(table: Table, name: str, options: argparse.Namespace) -> NamedProblem:
+    X, y, features, target = table
+    source = f"{name}: {printable(target)} from {counted(len(features), 'column')}"
+    source += f" and {counted(len(y), 'row')}"
+    labels, model = pd.unique(y.ravel()), options.model
+    if model is None and options.fits_a_model and len(labels) == 2:
+        model = "logistic"
+    if model == "logistic" and len(labels) != 2:
+        raise ValueError(f"--model logistic needs two values, but {target!r} has {len(labels):,}")
+    if y.dtype.kind in "SU" and len(labels) == 2:
+        source += f", with {str(max(labels))!r} as 1"
+        y = y == max(labels)
+    build = logistic if model == "logistic" else least_squares
+    intercept = options.fits_a_model if options.intercept is None else options.intercept
+    # As float64 whatever the file holds, since --dtype decides.
+    X = X.astype(float, copy=False) if X.dtype.kind == "f" else X
+    problem: Any = build(X, y, l2=options.l2 or 0, intercept=intercept)
+    settings = f", l2={options.l2}" * bool(options.l2) + ", intercept=True" * intercept
+    code = f"jaxgd.{build.__name__}(X, y{settings})"
+    if options.standardize:
+        problem, code = standardize(problem), f"jaxgd.standardize({code})"
+    return NamedProblem(problem, source, code, features)
+
+
+def _quadratic(system: System, name: str) -> NamedProblem:
+    A, b = real_matrix("A", system.A, np.dtype(float)), system.b
+    if A.ndim != 2:
+        raise ValueError(f"A must be a matrix, but its shape is {A.shape}")
+    source = f"{name}: {A.shape[0]:,} × {A.shape[1]:,}"
+    if b is None:
         # A minimiser of all ones would miss half the modes of a matrix with a symmetry.
-        b = A @ np.random.default_rng(0).normal(size=rows)
-        return NamedProblem(quadratic(A, b), f"{path.name} ({rows} × {rows})")
+        b = A @ np.random.default_rng(0).normal(size=A.shape[1])
+        source += " with a random minimiser"
+    return NamedProblem(quadratic(A, b), source, "jaxgd.quadratic(A, b)")

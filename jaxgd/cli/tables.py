@@ -4,22 +4,27 @@ import csv
 import difflib
 import itertools
 import re
+import unicodedata
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-_DELIMITERS = ",;\t|"
+from jaxgd.diagnosis.wording import listed
+
+_DELIMITERS = "\t;|,"  # in order of preference: a name or a number may well hold a comma
 _SAMPLE_LINES = 1000
+_TITLE_LINES = 50
 
 
 class Table(NamedTuple):
     X: np.ndarray
-    y: np.ndarray
+    y: np.ndarray  # numbers, or one of two labels
     features: list[str]
+    target: str
 
 
 class _Layout(NamedTuple):
@@ -29,7 +34,7 @@ class _Layout(NamedTuple):
 
 
 def _key(name: str) -> str:
-    return " ".join(name.split()).casefold()
+    return " ".join(unicodedata.normalize("NFKC", name).split()).casefold()
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
@@ -39,40 +44,38 @@ def _cells(line: str, delimiter: str) -> list[str]:
     ]
 
 
-def _layouts(lines: list[str]) -> Iterable[_Layout]:
-    """Every line that could be a header. Titles may stand above it, and names may hold commas."""
-    for number, line in enumerate(lines):
-        for delimiter in _DELIMITERS:
-            if delimiter in line:
-                yield _Layout(number, delimiter, _cells(line, delimiter))
-
-
 def _find_header(lines: list[str], target: str) -> _Layout:
-    layouts = list(_layouts(lines[:50]))
-    if not layouts:
+    """The header is the widest line that names the target, since titles may stand above it."""
+
+    def pieces(text: str) -> list[str]:
+        keys = (_key(piece.strip().strip('"')) for piece in re.split(f"[{_DELIMITERS}]", text))
+        return [key for key in keys if key]
+
+    def likeness(number: int) -> tuple[bool, int]:
+        found = pieces(lines[number])
+        words = [piece for piece in found if not re.fullmatch(r"[-+\d.e]+", piece)]
+        return len(found) > 1 and set(pieces(target)) <= set(found), len(words)
+
+    number = max(range(len(lines[:_TITLE_LINES])), key=likeness, default=0)
+    header, *rows = [line for line in lines[number:] if line.strip()] or [""]
+    sniffer = csv.Sniffer()
+    sniffer.preferred = [d for d in _DELIMITERS if all(d in line for line in [header, *rows[:1]])]
+    if not sniffer.preferred:
         raise ValueError("no columns found; separate them with commas, semicolons or tabs")
-
-    def width(layout: _Layout) -> int:
-        return sum(map(bool, layout.names))
-
-    naming = [layout for layout in layouts if _key(target) in map(_key, layout.names)]
-
-    def fits_next_row(layout: _Layout) -> bool:
-        row = next((line for line in lines[layout.header_line + 1 :] if line.strip()), "")
-        return layout.delimiter in row
-
-    return max(naming or layouts, key=lambda layout: (fits_next_row(layout), width(layout)))
+    delimiter = sniffer.sniff(header.strip("\n"), "".join(sniffer.preferred)).delimiter
+    return _Layout(number, delimiter, _cells(header, delimiter))
 
 
-def _column(names: list[str], wanted: str) -> int:
+def find_name(names: Sequence[str], wanted: str, noun: str = "column") -> int:
+    """Its position. Spacing and letter case count only where they tell two names apart."""
     matches = [i for i, name in enumerate(names) if name == wanted]
     matches = matches or [i for i, name in enumerate(names) if _key(name) == _key(wanted)]
     if len(matches) > 1:
-        raise ValueError(f"{len(matches)} columns are named {wanted!r}; rename all but one")
+        raise ValueError(f"{len(matches)} {noun}s are named {wanted!r}; rename all but one")
     if not matches:
         near = difflib.get_close_matches(wanted, names, 1)
-        hint = f"did you mean {near[0]!r}?" if near else f"it has {', '.join(map(repr, names))}"
-        raise ValueError(f"there is no column {wanted!r}; {hint}")
+        hint = f"did you mean {near[0]!r}?" if near else f"it has {listed([*map(repr, names)], 20)}"
+        raise ValueError(f"there is no {noun} {wanted!r}; {hint}")
     return matches[0]
 
 
@@ -90,27 +93,38 @@ def _decimal_mark(cells: list[str], delimiter: str) -> str:
     return "."
 
 
-def _numbers(column: pd.Series, name: str, first_line: int, decimal: str) -> np.ndarray:
+def _values(
+    column: pd.Series, name: str, first_line: int, decimal: str, *, is_target: bool = False
+) -> np.ndarray:
+    """Numbers. A target may be two words instead."""
     if not pd.api.types.is_numeric_dtype(column):
         text = column.astype("string").str.strip().replace("", pd.NA)
         # Swapped, not replaced, so that the other mark is never taken for a decimal one.
         plain = text.str.translate(str.maketrans(",.", ".,")) if decimal == "," else text
         column = pd.to_numeric(plain, errors="coerce")
+        if is_target and column.isna().all() and text.nunique() == 2:
+            _check_filled(text.notna(), name, first_line)
+            return text.to_numpy(str)
         if (wrong := text[column.isna() & text.notna()]).size:
+            remedy = "Correct it, or choose other columns with --features"
             raise ValueError(
                 f"column {name!r} is not numeric: line {wrong.index[0] + first_line} has "
-                f"{wrong.iloc[0]!r}. Correct it, or choose other columns with --features"
+                f"{wrong.iloc[0]!r}. {'A target is numbers or two labels' if is_target else remedy}"
             )
     values = column.to_numpy(float, na_value=np.nan)
-    if (bad := column.index[~np.isfinite(values)]).size:
-        raise ValueError(
-            f"column {name!r} is empty or not finite in {bad.size:,} of {len(values):,} rows, "
-            f"first on line {bad[0] + first_line}. Fill in or remove those rows"
-        )
+    _check_filled(pd.Series(np.isfinite(values), column.index), name, first_line)
     return values
 
 
-def _read_rows(path: Path, layout: _Layout, decimal: str) -> pd.DataFrame:
+def _check_filled(filled: pd.Series, name: str, first_line: int) -> None:
+    if not filled.all():
+        raise ValueError(
+            f"column {name!r} is empty or not finite in {(~filled).sum():,} of {len(filled):,} "
+            f"rows, first on line {filled.idxmin() + first_line}. Fill in or remove those rows"
+        )
+
+
+def _read_rows(path: Path, layout: _Layout, decimal: str, encoding: str) -> pd.DataFrame:
     with warnings.catch_warnings():
         warnings.simplefilter("error", pd.errors.ParserWarning)
         warnings.simplefilter("ignore", pd.errors.DtypeWarning)
@@ -119,7 +133,7 @@ def _read_rows(path: Path, layout: _Layout, decimal: str) -> pd.DataFrame:
                 path,
                 sep=layout.delimiter,
                 decimal=decimal,
-                encoding="utf-8-sig",
+                encoding=encoding,
                 skiprows=layout.header_line + 1,
                 names=range(len(layout.names)),
                 index_col=False,
@@ -128,27 +142,33 @@ def _read_rows(path: Path, layout: _Layout, decimal: str) -> pd.DataFrame:
             )
         except pd.errors.ParserWarning:
             raise ValueError("the rows have more cells than the header has names") from None
-    frame = frame.dropna(how="all")
+    if frame[0].hasnans:  # spares a large table two copies
+        frame = frame.dropna(how="all")
     if frame.empty:
         raise ValueError("there are no rows under the header")
     return frame
 
 
 def read_table(
-    path: Path, target: str, features: Sequence[str] | None, decimal: str | None
+    path: Path,
+    target: str,
+    features: Sequence[str] | None = None,
+    decimal: str | None = None,
+    encoding: str | None = None,
 ) -> Table:
     """The target column and the features: all other columns unless they are named."""
-    with path.open(encoding="utf-8-sig") as file:
+    encoding = encoding or "utf-8-sig"
+    with path.open(encoding=encoding) as file:
         lines = list(itertools.islice(file, _SAMPLE_LINES))
     layout = _find_header(lines, target)
     names = layout.names
-    target_column, columns = _column(names, target), None
+    target_column, columns = find_name(names, target), None
     if features:
         known = set(map(_key, names))
         wanted = [
             part for f in features for part in ([f] if _key(f) in known else f.split(",")) if part
         ]
-        columns = [_column(names, name) for name in wanted]
+        columns = [find_name(names, name) for name in wanted]
         if target_column in columns:
             raise ValueError(f"{target!r} is the target, so it cannot be in --features too")
 
@@ -157,7 +177,7 @@ def read_table(
     decimal = decimal or _decimal_mark(
         [r[i] for r in rows for i in used if i < len(r)], layout.delimiter
     )
-    frame = _read_rows(path, layout, decimal)
+    frame = _read_rows(path, layout, decimal, encoding)
     if columns is None:
         columns = [i for i in used if i != target_column and (names[i] or frame[i].notna().any())]
         if nameless := [i for i in columns if not names[i]]:
@@ -167,8 +187,7 @@ def read_table(
             )
     if not columns:
         raise ValueError(f"there is no column besides the target {target!r}")
-    y, *X = (
-        _numbers(frame[i], names[i], layout.header_line + 2, decimal)
-        for i in [target_column, *columns]
-    )
-    return Table(np.column_stack(X), y, [names[i] for i in columns])
+    first_line = layout.header_line + 2
+    y = _values(frame[target_column], names[target_column], first_line, decimal, is_target=True)
+    X = np.array([_values(frame[i], names[i], first_line, decimal) for i in columns]).T
+    return Table(X, y, [names[i] for i in columns], names[target_column])

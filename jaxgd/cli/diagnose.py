@@ -1,0 +1,25 @@
+"""`jaxgd diagnose`: why descent is slow on a file's problem."""
+
+import argparse
+
+from rich.console import RenderableType
+
+from jaxgd.cli import problems
+from jaxgd.cli.session import Outcome
+from jaxgd.diagnosis import diagnose
+
+
+def run(options: argparse.Namespace) -> Outcome:
+    if not 0 < options.tol < 1:
+        raise ValueError(f"--tol must be between 0 and 1, not {options.tol:g}")
+    named = problems.load(options)
+    if named is None:
+        raise ValueError("name the FILE to diagnose, as in: jaxgd diagnose data.csv --target price")
+    found = diagnose(named.problem, names=named.features, tol=options.tol, verify=options.verify)
+    report: list[RenderableType] = [named.source, found]
+    if found.code is not None:
+        report.append(f"  # where problem = {named.code}")
+    failure = "Verification failed: a run contradicts its forecast"
+    return Outcome(
+        report, named.record() | found.to_dict(), failure if found.confirmed is False else None
+    )

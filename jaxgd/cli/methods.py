@@ -1,0 +1,27 @@
+"""The methods that the commands offer. `jaxgd` loads lazily, so the tables cost no import."""
+
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+import jaxgd
+
+
+class Entrant(NamedTuple):
+    build: Callable[[float, float], Any]  # from the extreme eigenvalues μ and L
+    needs: Literal["nothing", "curvature", "quadratic"] = "nothing"
+
+
+RACED = {
+    "gd": Entrant(lambda mu, L: jaxgd.tuned(jaxgd.gd, mu, L), "curvature"),
+    "backtracking": Entrant(lambda mu, L: jaxgd.gd(jaxgd.backtracking())),
+    "nesterov": Entrant(
+        lambda mu, L: jaxgd.tuned(jaxgd.nesterov, mu, L, textbook=True), "curvature"
+    ),
+    "heavy_ball": Entrant(lambda mu, L: jaxgd.tuned(jaxgd.heavy_ball, mu, L), "quadratic"),
+    "chebyshev": Entrant(lambda mu, L: jaxgd.chebyshev(mu, L), "quadratic"),
+    "newton": Entrant(lambda mu, L: jaxgd.newton()),
+}
+"""What `compare` races. A row here is all that a new method needs."""
+
+SWEPT = {"gd": "Gradient descent", "heavy_ball": "Heavy ball", "nesterov": "Nesterov"}
+"""The constructors that `sweep` offers, and their titles."""

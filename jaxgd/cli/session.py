@@ -1,0 +1,65 @@
+"""What every command does around its own work: the device, the output and the files."""
+
+import argparse
+import itertools
+import json
+import math
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+from rich.console import Console, RenderableType
+
+from jaxgd.cli.arguments import Exit
+from jaxgd.diagnosis.wording import printable
+from jaxgd.sweeps.sweep import find_device
+
+
+class Outcome(NamedTuple):
+    report: list[RenderableType]
+    record: dict[str, Any]  # the same for --json
+    failure: str | None = None
+
+
+def run(command: Callable[[argparse.Namespace], Outcome], options: argparse.Namespace) -> int:
+    options.device = find_device(options.device)
+    options.dtype = options.dtype or ("float32" if options.device.platform == "tpu" else "float64")
+    with jax.enable_x64(options.dtype == "float64"), jax.default_device(options.device):
+        outcome = command(options)
+    if options.json:
+        print(json.dumps(_finite(outcome.record), indent=2, allow_nan=False))
+    else:
+        _print(outcome.report)
+    if outcome.failure is not None:
+        print(outcome.failure, file=sys.stderr)
+    return Exit.OK if outcome.failure is None else Exit.FAILED
+
+
+def _print(report: list[RenderableType]) -> None:
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(errors="replace")  # not every code page has a κ
+    console = Console(markup=False, highlight=False, emoji=False)
+    for part in report:
+        if isinstance(part, str):
+            console.print("\n".join(map(printable, part.split("\n"))), soft_wrap=True)
+        else:
+            console.print(part, crop=False)
+
+
+def _finite(record: Any) -> Any:
+    """JSON has no infinity or NaN, so they become null."""
+    if isinstance(record, dict):
+        return {key: _finite(value) for key, value in record.items()}
+    if isinstance(record, list | tuple):
+        return [_finite(value) for value in record]
+    return None if isinstance(record, float) and not math.isfinite(record) else record
+
+
+def free_paths(folder: Path, stem: str, *suffixes: str) -> list[Path]:
+    """Where to write. Earlier results are never overwritten."""
+    folder.mkdir(parents=True, exist_ok=True)
+    stems = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
+    choices = ([folder / (stem + suffix) for suffix in suffixes] for stem in stems)
+    return next(paths for paths in choices if not any(path.exists() for path in paths))

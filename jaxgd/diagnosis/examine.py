@@ -1,0 +1,138 @@
+"""`diagnose`: from a problem to its report."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxgd import checks, trees
+from jaxgd.diagnosis.findings import Finding
+from jaxgd.diagnosis.forecasts import Accuracy, Forecast, forecasts
+from jaxgd.diagnosis.report import Diagnosis
+from jaxgd.diagnosis.roots import condition_number
+from jaxgd.diagnosis.routes import Route, routes
+from jaxgd.diagnosis.survey import in_one_vector, survey
+from jaxgd.diagnosis.wording import ratio
+from jaxgd.problems.base import Problem
+from jaxgd.problems.least_squares import LeastSquares
+from jaxgd.problems.logistic import Logistic
+from jaxgd.problems.objective import objective
+from jaxgd.problems.quadratic import ConstantHessian
+from jaxgd.trees import Params
+
+
+def diagnose(
+    problem: Problem | Callable[[Params], Any],
+    *,
+    x0: Params = None,
+    names: Sequence[str] | None = None,
+    tol: float = 1e-3,
+    verify: bool = False,
+) -> Diagnosis:
+    """Say why descent is slow on a problem, how long each method will take, and what to run.
+
+    A problem that is not quadratic is solved first, since the curvature at its minimiser sets
+    the rate. Beyond 2,048 unknowns only the extreme eigenvalues are used.
+
+    Args:
+        problem: a problem, or a plain function if `x0` is given.
+        x0: the start, in place of the problem's own.
+        names: of the columns or unknowns, such as a DataFrame's `columns`; not the intercept.
+        tol: forecasts are of the steps that cut the distance to the solution to this share.
+        verify: also run each forecast that takes no more than a few seconds.
+
+    >>> import jaxgd
+    >>> report = jaxgd.diagnose(jaxgd.quadratic([1, 100], [1, 100]), names=["u", "v"])
+    >>> print(f"{report.kappa:.0f}", report.forecasts[0].predicted, report.findings[0].columns)
+    100 346.0 ('v', 'u')
+    """
+    if not isinstance(problem, Problem):
+        if not callable(problem) or x0 is None:
+            raise TypeError("problem must be a jaxgd problem, or a function with its start in x0")
+        problem = objective(problem, x0)
+    elif x0 is not None:
+        problem = problem.starting_at(x0)
+    if checks.is_traced(problem):
+        raise TypeError("problem is traced: call diagnose outside jit and vmap")
+    if checks.at_least("tol", tol, 0, strictly=True) >= 1:
+        raise ValueError(f"tol must be below 1, not {tol!r}")
+    flat = in_one_vector(problem)
+    checks.finite("x0", flat.x0)
+    found = survey(flat, _names(problem, names))
+    ways = list(routes(flat, found))
+    large, quadratic = found.start is None, isinstance(problem, ConstantHessian)
+    accuracy: Accuracy = ("bound" if large else "exact") if quadratic else "estimate"
+    expected = tuple(f for way in ways for f in forecasts(way, accuracy, tol, verify))
+
+    eigenvalues, columns = found.eigenvalues, found.columns
+    findings = [*filter(None, [found.obstacle]), *([] if columns is None else columns.findings())]
+    L = ways[0].L if ways else float(eigenvalues[-1])
+    lacks_intercept = columns is not None and not columns.intercept
+    return Diagnosis(
+        model=model_name(problem),
+        unknowns=flat.x0.size,
+        kappa=condition_number(eigenvalues),
+        min_eigenvalue=float(eigenvalues[0]),
+        max_eigenvalue=float(eigenvalues[-1]),
+        eigenvalues=None if large else eigenvalues,
+        rank=None if large else int(np.count_nonzero(eigenvalues)),
+        kappa_at_solution=None if quadratic or found.bowl is None else found.bowl.root.kappa(),
+        kappa_with_intercept=columns.kappa_centred if columns and lacks_intercept else None,
+        max_stable_step=2 / L if L > 0 else None,
+        best_step=2 / (L + ways[0].mu) if ways else None,
+        findings=(*findings, *_precision(flat, ways)),
+        tol=float(tol),
+        accuracy=accuracy,
+        forecasts=expected,
+        code=_advice(expected),
+        verify=verify,
+    )
+
+
+def model_name(problem: Problem) -> str:
+    """What is being minimised, in words."""
+    if not isinstance(problem, LeastSquares | Logistic):
+        return "quadratic" if isinstance(problem, ConstantHessian) else "loss"
+    if problem.ridge is None:
+        return "linear system"
+    name = "logistic regression" if isinstance(problem, Logistic) else "least squares"
+    name += " with an intercept" if problem.intercept else " without an intercept"
+    name += ", penalised" * bool(np.any(np.asarray(problem.ridge)))
+    return name + ", standardized" * problem.changes_units
+
+
+def _names(problem: Problem, names: Sequence[str] | None) -> list[str]:
+    extra = ["the intercept"] * getattr(problem, "intercept", False)
+    count = trees.size(problem.start) - len(extra)
+    if names is None:
+        names = [
+            f"x{jax.tree_util.keystr(path)}{list(index) or ''}"
+            for path, leaf in jax.tree.leaves_with_path(problem.start)
+            for index in np.ndindex(leaf.shape)
+        ][:count]
+    if isinstance(names, str) or len(names) != count:
+        raise ValueError(f"names must be a list of {count:,}, one for each column or unknown")
+    return [*map(str, names), *extra]
+
+
+def _precision(problem: Problem, ways: list[Route]) -> Iterator[Finding]:
+    dtype = problem.x0.dtype
+    if ways and (kappa := ways[0].L / ways[0].mu) * np.finfo(dtype).eps > 0.01:
+        message = f"At κ = {ratio(kappa)}, {dtype} rounds away the slow part of a gradient step."
+        if dtype != np.float64:
+            message += ' Use float64: jax.config.update("jax_enable_x64", True).'
+        yield Finding("precision", (), message)
+
+
+def _advice(expected: Sequence[Forecast]) -> str | None:
+    """The fastest method, in the first variables that are nearly the best conditioned.
+
+    Counts in different variables measure different distances, so κ decides between them.
+    """
+    sound = [f for f in expected if np.isfinite(f.predicted) and f.measured != np.inf]
+    if not sound:
+        return None
+    least = min(f.kappa for f in sound)
+    variables = next(f.variables for f in sound if f.kappa <= 1.5 * least)
+    return min((f for f in sound if f.variables == variables), key=lambda f: f.predicted).code

@@ -1,0 +1,134 @@
+"""Which columns make a problem ill-conditioned, and how."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from scipy.sparse.csgraph import connected_components
+
+from jaxgd.diagnosis.roots import Root, unit_columns
+from jaxgd.diagnosis.wording import listed, ratio
+
+_UNEVEN = 3  # the ratio of two columns' sizes from which it is worth a mention
+_WORTHWHILE = 2  # the least factor by which a remedy must lower κ
+_INFLATED = 5  # a variance inflation factor: the other columns explain 80% of this one
+
+
+class Finding(NamedTuple):
+    """One cause of trouble.
+
+    Attributes:
+        kind: "scale", "offset", "collinearity", "constant" or "rank" for columns; "separable",
+            "unbounded", "indefinite", "unsolved" or "precision" for the whole problem.
+        columns: the names of those to blame.
+        message: the cause and its remedy.
+    """
+
+    kind: str
+    columns: tuple[str, ...]
+    message: str
+
+
+class Columns:
+    """The columns of a regression's data, or of the root of any other problem's Hessian.
+
+    `ones` is a constant column of unit length in the same rows, if there is such a thing.
+    """
+
+    def __init__(
+        self,
+        root: Root,
+        names: Sequence[str],
+        noise: float,
+        ones: np.ndarray | None = None,
+        intercept: bool = False,
+    ) -> None:
+        self.root, self.names, self.intercept = root, np.array(names, object), intercept
+        self.sizes = np.linalg.norm(root.matrix, axis=0)
+        self.means = np.zeros_like(self.sizes) if ones is None else ones @ root.matrix
+        varying = root.matrix if ones is None else root.matrix - np.outer(ones, self.means)
+        self.spreads = np.linalg.norm(varying, axis=0)
+        self.constant = self.spreads <= noise * self.sizes
+        varying = unit_columns(np.where(self.constant, 0, varying))
+        self.kappa_rescaled = root.with_unit_columns().kappa()
+        self.centred, self.kappa_centred = root._replace(matrix=varying), None
+        if ones is not None:
+            # The rank is judged before centring, which magnifies the rounding.
+            rank = Root.of(np.column_stack([root.matrix, ones]), noise).rank
+            self.centred = Root(varying, rank - 1)
+            self.kappa_centred = Root(np.column_stack([varying, ones]), rank).kappa()
+
+    def findings(self) -> list[Finding]:
+        causes = (self._constant, self._dependent, self._scale, self._offset, self._collinear)
+        return [finding for cause in causes for finding in cause()]
+
+    def _finding(self, kind: str, chosen: np.ndarray, message: str) -> Iterator[Finding]:
+        """Nothing if no column is chosen. Their names take the place of the {} in `message`."""
+        if names := tuple(self.names[chosen]):
+            yield Finding(kind, names, message.replace("{}", listed(names), 1))
+
+    def _constant(self) -> Iterator[Finding]:
+        constant = self.constant & (self.sizes > 0)
+        constant[-1] &= not self.intercept
+        remedy = "The intercept does the same job, so leave it out."
+        if not self.intercept:
+            remedy = "It acts as an intercept; a real one would let the other columns be centred."
+        yield from self._finding("constant", constant, f"No variation in {{}}. {remedy}")
+        yield from self._finding("constant", self.sizes == 0, "No effect on the loss from {}.")
+
+    def _dependent(self) -> Iterator[Finding]:
+        if self.root.rank == len(self.names):
+            return
+        spanned = self.root.with_unit_columns().decomposed()[2]
+        linked = abs(np.eye(len(self.names)) - spanned.T @ spanned) > 1e-6
+        count, groups = connected_components(linked)
+        for group in (groups == index for index in range(count)):
+            if group.sum() > 1 and not self.constant[group].all():
+                yield from self._finding(
+                    "rank",
+                    group,
+                    "{} are linearly dependent, so the data cannot tell their coefficients apart. "
+                    "Leave one out, or add a penalty with l2.",
+                )
+
+    def _scale(self) -> Iterator[Finding]:
+        order = np.argsort(-self.sizes, kind="stable")[: np.count_nonzero(self.sizes)]
+        sizes, kappa = self.sizes[order], self.root.kappa()
+        if sizes[0] < _UNEVEN * sizes[-1] or kappa < _WORTHWHILE * self.kappa_rescaled:
+            return
+        odd = abs(np.log(sizes) - np.median(np.log(sizes))) > np.log(_UNEVEN)
+        odd[[0, -1]] = True
+        yield from self._finding(
+            "scale",
+            order[odd],
+            f"Sizes differ {ratio(sizes[0] / sizes[-1])}-fold, from largest to smallest: {{}}. "
+            f"Rescaling gives κ = {ratio(self.kappa_rescaled)}.",
+        )
+
+    def _offset(self) -> Iterator[Finding]:
+        if self.kappa_centred is None or self.kappa_rescaled < _WORTHWHILE * self.kappa_centred:
+            return
+        offsets = abs(self.means) / np.where(self.constant, np.inf, self.spreads)
+        order = np.argsort(-offsets, kind="stable")
+        remedy = f"Centring and rescaling gives κ = {ratio(self.kappa_centred)}."
+        if not self.intercept:
+            remedy = (
+                "With an intercept, which is a different model, centring and rescaling would give "
+                f"κ = {ratio(self.kappa_centred)}."
+            )
+        yield from self._finding(
+            "offset",
+            order[offsets[order] > min(1, offsets.max() / 2)],
+            f"Far from zero, by up to {ratio(offsets.max())} standard deviations: {{}}. {remedy}",
+        )
+
+    def _collinear(self) -> Iterator[Finding]:
+        _, values, right = self.centred.decomposed()
+        inflation = np.sum((right / values[:, None]) ** 2, axis=0)
+        order = np.argsort(-inflation, kind="stable")
+        yield from self._finding(
+            "collinearity",
+            order[inflation[order] >= _INFLATED],
+            "Nearly a combination of the others, with a variance inflation of up to "
+            f"{ratio(inflation.max())}: {{}}. No rescaling helps with that, but momentum does.",
+        )

@@ -1,0 +1,183 @@
+"""The curvature of each kind of problem: at its start, at its solution, and column by column."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.flatten_util import ravel_pytree
+
+from jaxgd import checks, trees
+from jaxgd.diagnosis.findings import Columns, Finding
+from jaxgd.diagnosis.roots import Root, resolution
+from jaxgd.problems.base import MAX_EIGENBASIS_DIM, Problem
+from jaxgd.problems.least_squares import LeastSquares, least_squares
+from jaxgd.problems.logistic import Logistic
+from jaxgd.problems.matrices import Dense
+from jaxgd.problems.objective import objective
+from jaxgd.problems.quadratic import ConstantHessian
+from jaxgd.problems.standardize import standardize
+from jaxgd.problems.vector import VectorProblem
+from jaxgd.solver.solve import solve
+from jaxgd.status import Status
+from jaxgd.theory.spectra import spectrum
+
+_MOST_DENSE_ENTRIES = 2**26
+
+
+class Bowl(NamedTuple):
+    """The loss near its minimum: ½‖root·(x − x₀) + residual‖², plus a constant."""
+
+    root: Root
+    residual: np.ndarray
+
+
+class Survey(NamedTuple):
+    eigenvalues: np.ndarray  # at the start, increasing; only the two extremes of a large problem
+    start: Root | None = None  # of the Hessian there, less any negative curvature; None if large
+    bowl: Bowl | None = None  # None if no minimiser was found
+    columns: Columns | None = None
+    standard: tuple[Problem, np.ndarray] | None = None  # the problem in z, where x = basis @ z
+    obstacle: Finding | None = None  # why there is no bowl
+
+
+def in_one_vector(problem: Problem) -> Problem:
+    """The same problem, with the numbers that a method works on as its only unknown."""
+    if isinstance(problem, VectorProblem):
+        return dataclasses.replace(problem, x0=problem.start, units=None, minimiser=None)
+    if any(np.iscomplexobj(leaf) for leaf in jax.tree.leaves(problem.start)):
+        raise TypeError("problem has complex unknowns; diagnose their real and imaginary parts")
+    start, unravel = ravel_pytree(problem.start)
+    return objective(lambda x, inner: inner.value(unravel(x)), start, args=(problem,))
+
+
+def survey(problem: Problem, names: Sequence[str]) -> Survey:
+    """`problem` comes from `in_one_vector`."""
+    if _is_large(problem):
+        extremes = spectrum(problem)
+        return Survey(np.array([extremes.min, extremes.max], float))
+    if isinstance(problem, LeastSquares):
+        return _of_least_squares(problem, names)
+    if isinstance(problem, Logistic):
+        return _of_logistic(problem, names)
+    return _of_function(problem, names)
+
+
+def _is_large(problem: Problem) -> bool:
+    if isinstance(problem, VectorProblem) and not isinstance(problem.matrix, Dense):
+        rows, dim = problem.matrix.shape
+        return dim > MAX_EIGENBASIS_DIM or rows * dim > _MOST_DENSE_ENTRIES
+    return problem.x0.size > MAX_EIGENBASIS_DIM
+
+
+@trees.jit
+def _derivatives(problem: Problem, x: Any) -> tuple[Any, Any]:
+    return problem.evaluate(x).grad, problem.hessian(x)
+
+
+_standardize = trees.jit(standardize)
+
+
+def _standard(problem: LeastSquares | Logistic) -> tuple[Problem, np.ndarray]:
+    standard: Any = _standardize(problem)
+    scales, means = (np.asarray(part, float) for part in standard.units)
+    basis = np.diag(1 / scales)
+    basis[-1] -= means / scales
+    start = np.linalg.solve(basis, problem.x0).astype(problem.x0.dtype)
+    return dataclasses.replace(standard, x0=start, units=None, minimiser=None), basis
+
+
+def _columns(data: LeastSquares, names: Sequence[str]) -> Columns:
+    matrix, noise = np.asarray(data.matrix.dense(), float), resolution(data.x0.dtype)
+    if not matrix.any():
+        raise ValueError("every column of the data is zero, so there is nothing to fit")
+    ones = matrix[:, -1] if data.intercept else None
+    if ones is None and data.ones is not None:
+        matrix, ones = np.pad(matrix, [(0, 1), (0, 0)]), np.asarray(data.ones, float)
+    return Columns(Root.of(matrix, noise), names, noise, ones, data.intercept)
+
+
+def _penalised(matrix: Any, problem: LeastSquares | Logistic) -> Root:
+    ridge = np.zeros(problem.x0.size) if problem.ridge is None else np.asarray(problem.ridge, float)
+    stacked = np.vstack([np.asarray(matrix, float), np.diag(np.sqrt(ridge))])
+    return Root.of(stacked, resolution(problem.x0.dtype))
+
+
+def _at_start(root: Root) -> Survey:
+    return Survey(root.eigenvalues(), root)
+
+
+def _with_negative_curvature(hessian: Any) -> Survey:
+    values, vectors = np.linalg.eigh(np.asarray(hessian, float))
+    return Survey(values, Root(np.sqrt(values.clip(0))[:, None] * vectors.T, int(sum(values > 0))))
+
+
+def _of_least_squares(problem: LeastSquares, names: Sequence[str]) -> Survey:
+    columns, root = _columns(problem, names), _penalised(problem.matrix.dense(), problem)
+    target = np.pad(np.asarray(problem.target, float), (0, problem.x0.size))
+    bowl = Bowl(root, root.matrix @ np.asarray(problem.x0, float) - target)
+    return _at_start(root)._replace(bowl=bowl, columns=columns, standard=_standard(problem))
+
+
+def _of_logistic(problem: Logistic, names: Sequence[str]) -> Survey:
+    """At zero, where it is greatest, the Hessian is a quarter of that of least squares."""
+    X = np.asarray(problem.matrix.dense())[:, : problem.x0.size - problem.intercept]
+    data = least_squares(X, np.asarray(problem.signs), intercept=problem.intercept)
+    columns, root = _columns(data, names), _penalised(np.asarray(data.matrix.dense()) / 2, problem)
+    standard, basis = _standard(problem)
+    bowl, obstacle = _solved(standard)
+    if bowl is not None:
+        matrix = bowl.root.matrix @ np.linalg.inv(basis)
+        bowl = bowl._replace(root=Root(matrix, min(bowl.root.rank, root.rank)))
+    return _at_start(root)._replace(
+        bowl=bowl, columns=columns, standard=(standard, basis), obstacle=obstacle
+    )
+
+
+def _of_function(problem: Problem, names: Sequence[str]) -> Survey:
+    grad, hessian = _derivatives(problem, problem.x0)
+    checks.finite("the gradient at the start", grad)
+    checks.finite("the Hessian at the start", hessian)
+    root, noise = Root.of_hessian(hessian), resolution(problem.x0.dtype)
+    found = _with_negative_curvature(hessian) if root is None else _at_start(root)
+    if isinstance(problem, ConstantHessian):
+        bowl, obstacle = _quadratic_bowl(root, np.asarray(grad, float), noise)
+    else:
+        bowl, obstacle = _solved(problem)
+    root = root if bowl is None else bowl.root
+    columns = Columns(root, names, noise) if root is not None and root.rank else None
+    return found._replace(bowl=bowl, columns=columns, obstacle=obstacle)
+
+
+def _quadratic_bowl(
+    root: Root | None, grad: np.ndarray, noise: float
+) -> tuple[Bowl | None, Finding | None]:
+    if root is None:
+        message = "The matrix has a negative eigenvalue, so there is no minimum."
+        return None, Finding("indefinite", (), message)
+    sizes = np.linalg.norm(root.matrix, axis=0)
+    grad = grad / np.where(sizes > 0, sizes, 1)
+    left, values, right = root.with_unit_columns().decomposed()
+    if np.linalg.norm(grad - right.T @ (right @ grad)) > noise**0.5 * np.linalg.norm(grad):
+        message = "The loss slopes along a direction with no curvature, so there is no minimum."
+        return None, Finding("unbounded", (), message)
+    return Bowl(root, left @ (right @ grad / values)), None
+
+
+def _solved(problem: Problem) -> tuple[Bowl | None, Finding | None]:
+    solution = solve(problem)
+    if solution.separable:
+        message = (
+            "The classes are separable, wholly or in part: the loss keeps falling as coefficients "
+            "grow, so there is no minimiser to converge to. Add a penalty with l2."
+        )
+        return None, Finding("separable", (), message)
+    if solution.status != Status.CONVERGED:
+        message = f"jaxgd.solve found no minimiser to forecast the way to. {solution.message}"
+        return None, Finding("unsolved", (), message)
+    root = Root.of_hessian(_derivatives(problem, solution.x)[1])
+    if root is None:
+        message = "Descent comes to rest where the curvature is negative. Start somewhere else."
+        return None, Finding("indefinite", (), message)
+    return Bowl(root, root.matrix @ (np.asarray(problem.x0, float) - np.asarray(solution.x))), None
