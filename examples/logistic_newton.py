@@ -5,17 +5,13 @@ from sklearn.datasets import load_svmlight_file
 
 import jaxgd
 
-ax = plt.subplots(figsize=(7, 4.5))[1]
-optima = {}
+runs, optima = {}, {}
 for name in ("heart_scale", "a1a", "mushrooms"):
     X, y = load_svmlight_file(data_file(f"libsvm/{name}"))
-    run = jaxgd.solve(
-        jaxgd.logistic(X, y, l2=1 / len(y)), jaxgd.newton(), max_steps=20, history=True
-    )
-    optima[name] = float(run.value)
-    ax.semilogy(run.history["grad_norm"], "o-", label=f"{name}: f* = {run.value:.12f}")
-ax.set(xlabel="Newton steps", ylabel="gradient norm")
-ax.legend()
+    problem = jaxgd.logistic(X, y, l2=1 / len(y))
+    run = jaxgd.solve(problem, jaxgd.newton(), max_steps=20, history=True)
+    runs[f"{name}: f* = {run.value:.6f}"], optima[name] = run, float(run.value)
+jaxgd.plot.convergence(runs, plt.subplots(figsize=(9, 5))[1])
 save("logistic_newton")
 
 unpenalised = jaxgd.solve(jaxgd.logistic(X, y))

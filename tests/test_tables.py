@@ -8,7 +8,7 @@ CLEAN = "size,age,price\n1.5,10,100.25\n2.5,20,200.5\n"
 def read(tmp_path, text, features=None, decimal=None):
     path = tmp_path / "table.csv"
     path.write_bytes(text.encode())
-    X, y, _ = read_table(path, "price", features, decimal)
+    X, y, *_ = read_table(path, "price", features, decimal)
     return X.tolist(), y.tolist()
 
 
@@ -26,6 +26,8 @@ def read(tmp_path, text, features=None, decimal=None):
         CLEAN.replace("price", " Price "),
         "Houses, with their price\n\n" + CLEAN,
         "price,,\n" + CLEAN,
+        "sep=;\nTarget;price\n" + CLEAN.replace(",", ";"),
+        CLEAN.replace("size", "size (m2; net)"),
         CLEAN.replace(",", "\t").replace("size", "size (m2, net, inner, est.)"),
         CLEAN.replace(",", ";").replace("size", "size, m2").replace("age", "age, years"),
         '"size","age","price"\n"1,5","10","100,25"\n"2,5","20","200,5"\n',
@@ -38,6 +40,16 @@ def test_tables_as_people_save_them(tmp_path, text):
 def test_features_are_taken_in_the_order_given(tmp_path):
     for features in (["age", "size"], ["AGE,size"]):
         assert read(tmp_path, CLEAN, features)[0] == [[10, 1.5], [20, 2.5]]
+
+
+def test_labels_and_truth_values(tmp_path):
+    text = "old,price\nTrue, low\n\nFalse,high \n"
+    assert read(tmp_path, text) == ([[1], [0]], ["low", "high"])
+
+
+def test_another_encoding(tmp_path):
+    (tmp_path / "table.csv").write_text("größe\tprice\n1\t2\n", "utf-16")
+    assert read_table(tmp_path / "table.csv", "price", encoding="utf-16").features == ["größe"]
 
 
 def test_the_flag_settles_a_doubtful_mark(tmp_path):
@@ -56,6 +68,9 @@ def test_the_flag_settles_a_doubtful_mark(tmp_path):
         (CLEAN.replace("200.5", "200,5"), "line 3"),
         ("size;price\n1,234;5\n", "--decimal"),
         ("size;price\n1,5;2,5\n1.234;5\n", "line 3 has '1.234'"),
+        ("a,b,c,price\nx,1,,2\n", "'a' is not numeric.* also in 'c'"),
+        ("a,price\n1,x\n2,y\n3,z\n", "numbers or two labels"),
+        ("a,price\n1,x\n2,\n3,z\n", "'price' is empty .* line 3"),
         ("size,price\n", "no rows"),
         ("", "no columns"),
     ],

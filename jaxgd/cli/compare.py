@@ -18,6 +18,7 @@ from jaxgd.cli.session import Outcome, free_paths
 from jaxgd.diagnosis import Diagnosis, wording
 from jaxgd.diagnosis.forecasts import affordable_steps
 from jaxgd.diagnosis.report import ruled_table
+from jaxgd.plot.style import caption
 
 _MOST_STEPS = 200_000  # by default, and the most that are recorded
 
@@ -93,10 +94,10 @@ def run(options: argparse.Namespace) -> Outcome:
         results.append(result)
     results.sort(key=lambda r: (r.status != "converged", r.steps))
 
-    title = f"{named.title()},\n{wording.gradient_goal(tol, max_steps)}"
+    title = f"{named.title()}, {wording.gradient_goal(tol, max_steps)}"
     figure = Figure(figsize=(8, 5.4), dpi=200, layout="constrained")
     plot.convergence(runs, figure.subplots())
-    figure.suptitle(title, fontsize=10, parse_math=False, wrap=True)
+    caption(figure, title)
     figure.savefig(picture)
     obstacles = [finding.message for finding in found.findings if not finding.columns]
     record = named.record() | {

@@ -8,6 +8,8 @@ from jaxgd.cli.arguments import Exit, make_parser
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(errors="replace")  # not every code page has a κ
     options = make_parser().parse_args(arguments)
     try:
         # Only now is JAX loaded, so help and usage errors come at once.

@@ -38,8 +38,6 @@ def run(command: Callable[[argparse.Namespace], Outcome], options: argparse.Name
 
 
 def _print(report: list[RenderableType]) -> None:
-    if hasattr(sys.stdout, "reconfigure"):
-        sys.stdout.reconfigure(errors="replace")  # not every code page has a κ
     console = Console(markup=False, highlight=False, emoji=False)
     for part in report:
         if isinstance(part, str):

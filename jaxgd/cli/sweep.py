@@ -112,7 +112,7 @@ def run(options: argparse.Namespace) -> Outcome:
     runs = jaxgd.sweep(setup.problem, constructor, setup.grid | fixed, tol=tol, max_steps=max_steps)
     seconds = time.perf_counter() - began
 
-    title = f"{method} on {setup.description},\n{gradient_goal(tol, max_steps)}"
+    title = f"{method} on {setup.description}, {gradient_goal(tol, max_steps)}"
     runs.to_netcdf(data, engine="scipy")
     summary_figure(runs, title).savefig(picture)
     statuses, counts = np.unique(runs["status"], return_counts=True)

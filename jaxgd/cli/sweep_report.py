@@ -8,6 +8,7 @@ from rich.table import Table
 from jaxgd import plot
 from jaxgd.diagnosis.report import ruled_table
 from jaxgd.diagnosis.wording import number, ratio
+from jaxgd.plot.style import caption
 from jaxgd.tuning import landmarks
 
 _ROWS = 6
@@ -48,5 +49,5 @@ def summary_figure(runs: xr.Dataset, title: str) -> Figure:
     runs = runs.squeeze("kappa") if runs.sizes.get("kappa") == 1 else runs
     plot.phase_diagram(runs, left)
     plot.rates(runs, right)
-    figure.suptitle(title, fontsize=11, parse_math=False, wrap=True)
+    caption(figure, title)
     return figure

@@ -106,10 +106,13 @@ def _values(
             _check_filled(text.notna(), name, first_line)
             return text.to_numpy(str)
         if (wrong := text[column.isna() & text.notna()]).size:
-            remedy = "Correct it, or choose other columns with --features"
+            remedy = "Choose other columns with --features"
+            remedy = "A target is numbers or two labels" if is_target else remedy
+            if re.search(r"\d", wrong.iloc[0]):
+                remedy = f"Write plain numbers, as in -1234{decimal}5, or see --decimal. {remedy}"
             raise ValueError(
                 f"column {name!r} is not numeric: line {wrong.index[0] + first_line} has "
-                f"{wrong.iloc[0]!r}. {'A target is numbers or two labels' if is_target else remedy}"
+                f"{wrong.iloc[0]!r}. {remedy}"
             )
     values = column.to_numpy(float, na_value=np.nan)
     _check_filled(pd.Series(np.isfinite(values), column.index), name, first_line)
@@ -143,7 +146,7 @@ def _read_rows(path: Path, layout: _Layout, decimal: str, encoding: str) -> pd.D
         except pd.errors.ParserWarning:
             raise ValueError("the rows have more cells than the header has names") from None
     if frame[0].hasnans:  # spares a large table two copies
-        frame = frame.dropna(how="all")
+        frame = frame.dropna(how="all").infer_objects()
     if frame.empty:
         raise ValueError("there are no rows under the header")
     return frame
@@ -171,6 +174,8 @@ def read_table(
         columns = [find_name(names, name) for name in wanted]
         if target_column in columns:
             raise ValueError(f"{target!r} is the target, so it cannot be in --features too")
+        if twice := [i for i in columns if columns.count(i) > 1]:
+            raise ValueError(f"--features names {names[twice[0]]!r} twice")
 
     used = range(len(names)) if columns is None else [target_column, *columns]
     rows = [_cells(line, layout.delimiter) for line in lines[layout.header_line + 1 :]]
@@ -187,7 +192,23 @@ def read_table(
             )
     if not columns:
         raise ValueError(f"there is no column besides the target {target!r}")
-    first_line = layout.header_line + 2
-    y = _values(frame[target_column], names[target_column], first_line, decimal, is_target=True)
-    X = np.array([_values(frame[i], names[i], first_line, decimal) for i in columns]).T
-    return Table(X, y, [names[i] for i in columns], names[target_column])
+    return _gathered(frame, layout, decimal, target_column, columns)
+
+
+def _gathered(
+    frame: pd.DataFrame, layout: _Layout, decimal: str, target: int, columns: list[int]
+) -> Table:
+    """Every faulty column is named at once."""
+    names, first_line, faults = layout.names, layout.header_line + 2, {}
+    y = _values(frame[target], names[target], first_line, decimal, is_target=True)
+    X = np.empty((len(y), len(columns)), order="F")
+    for place, i in enumerate(columns):
+        try:  # popped, so that a large table is never held twice
+            X[:, place] = _values(frame.pop(i), names[i], first_line, decimal)
+        except ValueError as fault:
+            faults[repr(names[i])] = str(fault)
+    if faults:
+        (_, first), *others = faults.items()
+        also = f". Text or gaps are also in {listed([*dict(others)], 20)}" if others else ""
+        raise ValueError(first + also)
+    return Table(X, y, [names[i] for i in columns], names[target])

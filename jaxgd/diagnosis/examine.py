@@ -59,11 +59,11 @@ def diagnose(
         raise ValueError(f"tol must be below 1, not {tol!r}")
     flat = in_one_vector(problem)
     checks.finite("x0", flat.x0)
-    found = survey(flat, _names(problem, names))
-    ways = list(routes(flat, found))
+    found = survey(flat, _names(problem, names), may_sample=not verify)
+    ways = list(routes(found, flat.x0.size))
     large, quadratic = found.start is None, isinstance(problem, ConstantHessian)
     accuracy: Accuracy = ("bound" if large else "exact") if quadratic else "estimate"
-    expected = tuple(f for way in ways for f in forecasts(way, accuracy, tol, verify))
+    expected = tuple(f for way in ways for f in forecasts(flat, way, accuracy, tol, verify))
 
     eigenvalues, columns = found.eigenvalues, found.columns
     findings = [*filter(None, [found.obstacle]), *([] if columns is None else columns.findings())]
@@ -132,7 +132,7 @@ def _advice(expected: Sequence[Forecast]) -> str | None:
     """
     sound = [f for f in expected if np.isfinite(f.predicted) and f.measured != np.inf]
     if not sound:
-        return None
+        return "jaxgd.solve(problem)" if expected else None
     least = min(f.kappa for f in sound)
     variables = next(f.variables for f in sound if f.kappa <= 1.5 * least)
     return min((f for f in sound if f.variables == variables), key=lambda f: f.predicted).code

@@ -80,15 +80,16 @@ class Columns:
         if self.root.rank == len(self.names):
             return
         spanned = self.root.with_unit_columns().decomposed()[2]
-        linked = abs(np.eye(len(self.names)) - spanned.T @ spanned) > 1e-6
-        count, groups = connected_components(linked)
+        onto_flat = np.eye(len(self.names)) - spanned.T @ spanned
+        count, groups = connected_components(abs(onto_flat) > 1e-9)
         for group in (groups == index for index in range(count)):
             if group.sum() > 1 and not self.constant[group].all():
                 yield from self._finding(
                     "rank",
                     group,
-                    "{} are linearly dependent, so the data cannot tell their coefficients apart. "
-                    "Leave one out, or add a penalty with l2.",
+                    "{} are linearly dependent, so their coefficients cannot be told apart. "
+                    f"Leave out {onto_flat.diagonal()[group].sum():,.0f} of them, or let an l2 "
+                    "penalty choose.",
                 )
 
     def _scale(self) -> Iterator[Finding]:
@@ -96,12 +97,15 @@ class Columns:
         sizes, kappa = self.sizes[order], self.root.kappa()
         if sizes[0] < _UNEVEN * sizes[-1] or kappa < _WORTHWHILE * self.kappa_rescaled:
             return
-        odd = abs(np.log(sizes) - np.median(np.log(sizes))) > np.log(_UNEVEN)
-        odd[[0, -1]] = True
-        yield from self._finding(
+        middle = np.median(np.log(sizes))
+        large, small = (sign * (np.log(sizes) - middle) > np.log(_UNEVEN) for sign in (1, -1))
+        large[0] = small[-1] = True
+        yield Finding(
             "scale",
-            order[odd],
-            f"Sizes differ {ratio(sizes[0] / sizes[-1])}-fold, from largest to smallest: {{}}. "
+            tuple(self.names[order[large | small]]),
+            f"Sizes differ {ratio(sizes[0] / sizes[-1])}-fold. "
+            f"Large: {listed([*self.names[order[large]]])}. "
+            f"Small: {listed([*self.names[order[small]][::-1]])}. "
             f"Rescaling gives κ = {ratio(self.kappa_rescaled)}.",
         )
 
@@ -118,7 +122,7 @@ class Columns:
             )
         yield from self._finding(
             "offset",
-            order[offsets[order] > min(1, offsets.max() / 2)],
+            order[offsets[order] > np.clip(offsets.max() / 2, 0.25, 1)],
             f"Far from zero, by up to {ratio(offsets.max())} standard deviations: {{}}. {remedy}",
         )
 

@@ -10,6 +10,7 @@ from jax.tree_util import Partial
 
 from jaxgd import trees
 from jaxgd.diagnosis.routes import Route
+from jaxgd.diagnosis.survey import standardized
 from jaxgd.diagnosis.wording import rounded
 from jaxgd.methods.chebyshev import chebyshev
 from jaxgd.methods.gradient import gd
@@ -62,19 +63,23 @@ def affordable_steps(problem: Problem) -> int:
     return max(200, 2 * 10**9 // max(entries, 1000))
 
 
-def forecasts(route: Route, accuracy: Accuracy, tol: float, verify: bool) -> Iterator[Forecast]:
-    if verify and route.minimiser is None:
-        route = route._replace(minimiser=np.asarray(solve(route.problem).x))
+def forecasts(
+    problem: Problem, route: Route, accuracy: Accuracy, tol: float, verify: bool
+) -> Iterator[Forecast]:
+    if verify and route.name == "standardized":
+        problem = standardized(problem)[0]
+    if verify and route.error is None:
+        route = route._replace(error=np.asarray(problem.x0 - solve(problem).x))
     methods = _FOR_OTHERS if accuracy == "estimate" else _FOR_QUADRATICS
     for name, (constructor, options) in methods.items():
         method = tuned(constructor, route.mu, route.L, **options)
         with jax.enable_x64(True):
-            predicted = float(forecast_steps(method, route.eigenvalues, tol, route.errors))
+            predicted = float(forecast_steps(method, route.eigenvalues, tol, route.modal_errors))
         code = _code(route, name, options, float(predict_rate(method, route.eigenvalues)))
         measured = agrees = None
-        if verify and predicted <= affordable_steps(route.problem):
+        if verify and predicted <= affordable_steps(problem):
             budget = (10 if accuracy == "estimate" else 2) * int(predicted) + 100
-            measured = _measure(route, method, tol, budget)
+            measured = _measure(problem, route, method, tol, budget)
             excess = measured - predicted if accuracy == "bound" else abs(measured - predicted)
             agrees = None if accuracy == "estimate" else excess <= 1 + _SLACK * predicted
         kappa = route.L / route.mu
@@ -83,18 +88,18 @@ def forecasts(route: Route, accuracy: Accuracy, tol: float, verify: bool) -> Ite
         )
 
 
-def _distance(minimiser: Array, scales: Array, x: Array) -> Array:
-    return trees.norm((x - minimiser) / scales)
+def _distance(minimiser: Array, weights: Array, x: Array) -> Array:
+    return trees.norm((x - minimiser) * weights)
 
 
-def _measure(route: Route, method: Any, tol: float, budget: int) -> float:
+def _measure(problem: Problem, route: Route, method: Any, tol: float, budget: int) -> float:
     """Every route is run as a preconditioned one, so that each method compiles once."""
-    start = np.asarray(route.problem.x0)
-    minimiser, scales = (np.asarray(v, start.dtype) for v in (route.minimiser, route.scales))
+    start = np.asarray(problem.x0)
+    minimiser, scales = (v.astype(start.dtype) for v in (start - route.error, route.scales))
     solution = solve(
-        route.problem,
+        problem,
         preconditioned(method, scales**2),
-        metrics={"error": Partial(_distance, minimiser, scales)},
+        metrics={"error": Partial(_distance, minimiser, 1 / scales)},
         until={"error": tol * np.linalg.norm((start - minimiser) / scales)},
         max_steps=budget,
     )

@@ -47,7 +47,8 @@ class Diagnosis:
         accuracy: of the forecasts: "exact" on a quadratic, a "bound" on a large one, and
             otherwise an "estimate".
         forecasts: one for each method and set of variables; none if there is no minimiser.
-        code: the line to run. It never changes the model.
+        code: the line to run: the fastest forecast, or the default solver if all are hopeless.
+            It never changes the model.
         verify: whether the forecasts were run.
     """
 
@@ -143,7 +144,7 @@ def _sections(report: Diagnosis) -> Iterator[RenderableType]:
         runs = wording.counted(sum(f.agrees is not None for f in report.forecasts), "run")
         yield Text(f"{'Confirmed' if report.confirmed else 'NOT confirmed'} by {runs}.")
     if report.code is not None:
-        yield _heading("The fastest of these, for the same model")
+        yield _heading("What to run, for the same model")
         yield Text(f"  {report.code}", no_wrap=True, overflow="ignore")
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 
 def resolution(dtype: Any) -> float:
-    """The share of a column that rounding may account for, a million rows' QR included."""
+    """The share of a column that rounding may account for."""
     return max(8 * float(np.finfo(dtype).eps), 1e-13)
 
 
@@ -66,4 +66,4 @@ class Root(NamedTuple):
 
 
 def condition_number(eigenvalues: np.ndarray) -> float:
-    return float(eigenvalues[-1] / eigenvalues[0]) if eigenvalues[0] > 0 else np.inf
+    return float(eigenvalues[-1]) / float(eigenvalues[0]) if eigenvalues[0] > 0 else np.inf

@@ -1,49 +1,46 @@
 """The variables that descent can be run in, and how the problem looks in each."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from jaxgd.diagnosis.survey import Survey
-from jaxgd.problems.base import Problem
 
 
 class Route(NamedTuple):
-    """Descent on `problem` in the variables x/scales."""
+    """Descent on the problem, standardized if so named, in its variables divided by `scales`."""
 
-    name: str
-    problem: Problem
+    name: Literal["as given", "standardized", "Jacobi"]
     scales: np.ndarray
     eigenvalues: np.ndarray  # at the solution, increasing, less the flat directions
     L: float  # the greatest curvature, at the start or at the solution
-    errors: np.ndarray | None = None  # of the start, along each eigenvector
-    minimiser: np.ndarray | None = None  # the nearest one
+    modal_errors: np.ndarray | None = None  # of the start, along each eigenvector
+    error: np.ndarray | None = None  # the start less the nearest minimiser
 
     @property
     def mu(self) -> float:
         return float(self.eigenvalues[0])
 
 
-def routes(problem: Problem, found: Survey) -> Iterator[Route]:
+def routes(found: Survey, unknowns: int) -> Iterator[Route]:
     """As given first. There are none without a minimum to go to."""
-    ones, start, bowl = np.ones(problem.x0.size), found.start, found.bowl
-    if start is None and found.eigenvalues[0] > 0:
-        yield Route("as given", problem, ones, found.eigenvalues, float(found.eigenvalues[-1]))
+    ones, start, bowl = np.ones(unknowns), found.start, found.bowl
+    if start is None and found.obstacle is None and found.eigenvalues[0] > 0:
+        yield Route("as given", ones, found.eigenvalues, float(found.eigenvalues[-1]))
     if start is None or bowl is None or not bowl.root.rank:
         return
 
-    def route(name: str, problem: Problem, scales: np.ndarray, basis: np.ndarray) -> Route:
+    def route(name: Any, scales: np.ndarray, basis: np.ndarray) -> Route:
         left, values, right = bowl.root.in_basis(basis).decomposed()
         errors = bowl.residual @ left / values
-        minimiser = np.asarray(problem.x0, float) - scales * (errors @ right)
-        L = max(values[0] ** 2, start.in_basis(basis).eigenvalues()[-1])
-        return Route(name, problem, scales, values[::-1] ** 2, float(L), errors[::-1], minimiser)
+        L = float(max(values[0] ** 2, start.in_basis(basis).eigenvalues()[-1]))
+        return Route(name, scales, values[::-1] ** 2, L, errors[::-1], scales * (errors @ right))
 
-    yield route("as given", problem, ones, np.diag(ones))
-    if found.standard is not None:
-        yield route("standardized", found.standard[0], ones, found.standard[1])
+    yield route("as given", ones, np.diag(ones))
+    if found.basis is not None:
+        yield route("standardized", ones, found.basis)
     if found.eigenvalues[0] >= 0 and start.rank:  # else the diagonal at the start is no guide
         sizes = np.linalg.norm(start.matrix, axis=0)
         scales = 1 / np.where(sizes > 0, sizes, sizes.max())
-        yield route("Jacobi", problem, scales, np.diag(scales))
+        yield route("Jacobi", scales, np.diag(scales))

@@ -12,9 +12,10 @@ from jaxgd import checks, trees
 from jaxgd.diagnosis.findings import Columns, Finding
 from jaxgd.diagnosis.roots import Root, resolution
 from jaxgd.problems.base import MAX_EIGENBASIS_DIM, Problem
+from jaxgd.problems.data import on_device
 from jaxgd.problems.least_squares import LeastSquares, least_squares
 from jaxgd.problems.logistic import Logistic
-from jaxgd.problems.matrices import Dense
+from jaxgd.problems.matrices import Dense, Units
 from jaxgd.problems.objective import objective
 from jaxgd.problems.quadratic import ConstantHessian
 from jaxgd.problems.standardize import standardize
@@ -24,6 +25,7 @@ from jaxgd.status import Status
 from jaxgd.theory.spectra import spectrum
 
 _MOST_DENSE_ENTRIES = 2**26
+_SAMPLE_ROWS, _SAMPLE_ROWS_PER_COLUMN = 50_000, 1000
 
 
 class Bowl(NamedTuple):
@@ -38,7 +40,7 @@ class Survey(NamedTuple):
     start: Root | None = None  # of the Hessian there, less any negative curvature; None if large
     bowl: Bowl | None = None  # None if no minimiser was found
     columns: Columns | None = None
-    standard: tuple[Problem, np.ndarray] | None = None  # the problem in z, where x = basis @ z
+    basis: np.ndarray | None = None  # x = basis @ z, for standardized variables z
     obstacle: Finding | None = None  # why there is no bowl
 
 
@@ -52,15 +54,14 @@ def in_one_vector(problem: Problem) -> Problem:
     return objective(lambda x, inner: inner.value(unravel(x)), start, args=(problem,))
 
 
-def survey(problem: Problem, names: Sequence[str]) -> Survey:
+def survey(problem: Problem, names: Sequence[str], may_sample: bool) -> Survey:
     """`problem` comes from `in_one_vector`."""
     if _is_large(problem):
-        extremes = spectrum(problem)
-        return Survey(np.array([extremes.min, extremes.max], float))
+        return _of_large(problem)
     if isinstance(problem, LeastSquares):
         return _of_least_squares(problem, names)
     if isinstance(problem, Logistic):
-        return _of_logistic(problem, names)
+        return _of_logistic(problem, names, may_sample)
     return _of_function(problem, names)
 
 
@@ -71,27 +72,45 @@ def _is_large(problem: Problem) -> bool:
     return problem.x0.size > MAX_EIGENBASIS_DIM
 
 
+def _of_large(problem: Problem) -> Survey:
+    ends = spectrum(problem)
+    least = min(float(ends.min), 0) if np.isinf(ends.kappa) else float(ends.min)
+    found = Survey(np.array([least, ends.max], float))
+    if getattr(ends, "converged", True):
+        return found
+    message = "The extreme eigenvalues have not settled, so κ may be greater than shown."
+    return found._replace(obstacle=Finding("unsolved", (), message))
+
+
 @trees.jit
 def _derivatives(problem: Problem, x: Any) -> tuple[Any, Any]:
     return problem.evaluate(x).grad, problem.hessian(x)
 
 
-_standardize = trees.jit(standardize)
+@trees.jit
+def standardized(problem: Any) -> tuple[Problem, Units]:
+    """A regression as a problem in its standardized variables, and what those are."""
+    standard = standardize(problem)
+    return in_one_vector(standard), standard.units
 
 
-def _standard(problem: LeastSquares | Logistic) -> tuple[Problem, np.ndarray]:
-    standard: Any = _standardize(problem)
-    scales, means = (np.asarray(part, float) for part in standard.units)
+def _basis(units: Units) -> np.ndarray:
+    scales, means = (np.asarray(part, float) for part in units)
     basis = np.diag(1 / scales)
     basis[-1] -= means / scales
-    start = np.linalg.solve(basis, problem.x0).astype(problem.x0.dtype)
-    return dataclasses.replace(standard, x0=start, units=None, minimiser=None), basis
+    return basis
 
 
 def _columns(data: LeastSquares, names: Sequence[str]) -> Columns:
     matrix, noise = np.asarray(data.matrix.dense(), float), resolution(data.x0.dtype)
     if not matrix.any():
         raise ValueError("every column of the data is zero, so there is nothing to fit")
+    sizes, limit = abs(matrix).max(axis=0), float(np.finfo(data.x0.dtype).max) ** 0.45
+    if (extreme := np.flatnonzero((sizes > limit) | ((sizes > 0) & (sizes < 1 / limit)))).size:
+        raise ValueError(
+            f"column {names[extreme[0]]!r} has a size of {sizes[extreme[0]]:.0e}, whose square "
+            f"{data.x0.dtype} cannot work with; give it other units"
+        )
     ones = matrix[:, -1] if data.intercept else None
     if ones is None and data.ones is not None:
         matrix, ones = np.pad(matrix, [(0, 1), (0, 0)]), np.asarray(data.ones, float)
@@ -117,22 +136,37 @@ def _of_least_squares(problem: LeastSquares, names: Sequence[str]) -> Survey:
     columns, root = _columns(problem, names), _penalised(problem.matrix.dense(), problem)
     target = np.pad(np.asarray(problem.target, float), (0, problem.x0.size))
     bowl = Bowl(root, root.matrix @ np.asarray(problem.x0, float) - target)
-    return _at_start(root)._replace(bowl=bowl, columns=columns, standard=_standard(problem))
+    return _at_start(root)._replace(
+        bowl=bowl, columns=columns, basis=_basis(standardized(problem)[1])
+    )
 
 
-def _of_logistic(problem: Logistic, names: Sequence[str]) -> Survey:
+def _of_logistic(problem: Logistic, names: Sequence[str], may_sample: bool) -> Survey:
     """At zero, where it is greatest, the Hessian is a quarter of that of least squares."""
-    X = np.asarray(problem.matrix.dense())[:, : problem.x0.size - problem.intercept]
-    data = least_squares(X, np.asarray(problem.signs), intercept=problem.intercept)
+    X, signs = np.asarray(problem.matrix.dense()), np.asarray(problem.signs)
+    data = dataclasses.replace(least_squares(X, signs), intercept=problem.intercept)
     columns, root = _columns(data, names), _penalised(np.asarray(data.matrix.dense()) / 2, problem)
-    standard, basis = _standard(problem)
+    bowl, obstacle = None, None
+    count = max(_SAMPLE_ROWS, _SAMPLE_ROWS_PER_COLUMN * X.shape[1])
+    if may_sample and len(X) > 2 * count:
+        rows = np.sort(np.random.default_rng(0).choice(len(X), count, replace=False))
+        sample: dict[str, Any] = {"matrix": on_device(X[rows]), "signs": signs[rows]}
+        bowl, obstacle = _logistic_bowl(dataclasses.replace(problem, **sample), root.rank)
+    # A sample of full rank that no plane separates shows that none separates the whole.
+    if bowl is None or bowl.root.rank < root.rank:
+        bowl, obstacle = _logistic_bowl(problem, root.rank)
+    basis = _basis(standardized(data)[1])
+    return _at_start(root)._replace(bowl=bowl, columns=columns, basis=basis, obstacle=obstacle)
+
+
+def _logistic_bowl(problem: Logistic, rank: int) -> tuple[Bowl | None, Finding | None]:
+    """Found in standardized variables, where the Hessian keeps its digits."""
+    standard, units = standardized(problem)
     bowl, obstacle = _solved(standard)
     if bowl is not None:
-        matrix = bowl.root.matrix @ np.linalg.inv(basis)
-        bowl = bowl._replace(root=Root(matrix, min(bowl.root.rank, root.rank)))
-    return _at_start(root)._replace(
-        bowl=bowl, columns=columns, standard=(standard, basis), obstacle=obstacle
-    )
+        matrix = bowl.root.matrix @ np.linalg.inv(_basis(units))
+        bowl = bowl._replace(root=Root(matrix, min(bowl.root.rank, rank)))
+    return bowl, obstacle
 
 
 def _of_function(problem: Problem, names: Sequence[str]) -> Survey:

@@ -126,6 +126,8 @@ def convergence(runs: Runs, ax: Axes | None = None, *, metric: str = "grad_norm"
 def paths(runs: Runs, ax: Axes | None = None, *, problem: Problem | None = None) -> Axes:
     """The iterates of a problem in two unknowns, on the contours of its loss.
 
+    Of a run that blew up, the first steps are shown, dotted.
+
     Args:
         runs: a `Solution` with `history="x"`, or a dict of them by name.
         ax: new axes by default.
@@ -142,11 +144,13 @@ def paths(runs: Runs, ax: Axes | None = None, *, problem: Problem | None = None)
         raise ValueError(f"paths need a problem in two unknowns, but this has {unknowns}")
     ax, curves, framed = style.axes(ax), [], []
     for name, run, colour, points in named:
-        curves.append(_curve(ax, points[:, 0], points[:, 1], run, name, colour, linewidth=1.1))
-        ax.plot(*points[:_MOST_POINTS].T, ".", color=colour, markersize=4)
-        # A run that blows up must not shrink the rest to a dot.
+        # A run that blows up must neither shrink the rest to a dot nor scribble over them.
         lost = int(run.status) in (Status.DIVERGED, Status.NON_FINITE)
         framed.append(points[:4] if lost else points)
+        points = points[:8] if lost else points
+        line = {"linewidth": 1.1, "linestyle": ":" if lost else "-"}
+        curves.append(_curve(ax, points[:, 0], points[:, 1], run, name, colour, **line))
+        ax.plot(*points[:_MOST_POINTS].T, ".", color=colour, markersize=4)
     points = np.ma.masked_invalid(np.vstack(framed))
     low, high = points.min(axis=0).filled(0), points.max(axis=0).filled(0)
     reach = np.maximum(high - low, 0.6 * (high - low).max() or 1) * 0.62

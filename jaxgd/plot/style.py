@@ -1,10 +1,12 @@
 """What the pictures share."""
 
+import textwrap
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 
 from jaxgd.status import Status
 
@@ -25,8 +27,8 @@ class Ending(NamedTuple):
 UNCONVERGED = {
     Status.MAX_STEPS: Ending("unfinished", "#ececec", "o"),
     Status.STALLED: Ending("stalled", "#f6dcb8", "s"),
-    Status.DIVERGED: Ending("diverged", "#9c9c9c", "X"),
-    Status.NON_FINITE: Ending("not finite", "#000000", "P"),
+    Status.DIVERGED: Ending("diverged", "#9c9c9c", "x"),
+    Status.NON_FINITE: Ending("not finite", "#000000", "+"),
 }
 
 
@@ -36,6 +38,13 @@ def axes(ax: Axes | None) -> Axes:
     from matplotlib import pyplot  # noqa: PLC0415 (importing it picks a window system)
 
     return pyplot.subplots(layout="constrained")[1]
+
+
+def caption(figure: Figure, title: str) -> None:
+    """Plain text. Matplotlib's own wrapping would read a $ in it as mathematics."""
+    width = int(11 * figure.get_figwidth())
+    lines = (textwrap.fill(line, width) for line in title.splitlines())
+    figure.suptitle("\n".join(lines), fontsize=11, parse_math=False)
 
 
 def legend(ax: Axes, handles: Sequence[Artist], columns: int = 2) -> None:

@@ -171,7 +171,10 @@ def rates(runs: xr.Dataset, ax: Axes | None = None, *, along: str | None = None)
         handles += ax.plot(x[good], gap[good], marker="o", label=label, **dots)
         for outcome, ending in style.UNCONVERGED.items():
             if (ended := status == outcome).any():
-                hollow: dict[str, Any] = dots | {"marker": ending.marker, "markerfacecolor": "white"}
+                hollow: dict[str, Any] = dots | {
+                    "marker": ending.marker,
+                    "markerfacecolor": "white",
+                }
                 above = ended & (gap > 0) & (outcome < Status.DIVERGED)
                 ax.plot(x[above], gap[above], **hollow)
                 edge = np.full(np.sum(ended & ~above), 0.02 + 0.03 * order)
