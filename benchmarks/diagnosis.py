@@ -5,9 +5,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -23,6 +22,12 @@ HEADER = (
 ROWS, FEATURES = 1_000_000, 20
 _START_UP_ROWS = 1000  # start-up is the whole command on these: imports and compilation
 _REPEATS = 3
+_READ = """
+import sys, time, pandas
+began = time.perf_counter()
+pandas.read_csv(sys.argv[1])
+print(time.perf_counter() - began)
+"""
 
 
 def _table(rows: int, classes: bool) -> pd.DataFrame:
@@ -33,18 +38,16 @@ def _table(rows: int, classes: bool) -> pd.DataFrame:
     return pd.DataFrame(X).add_prefix("x").assign(y=(y > 0).astype(int) if classes else y.round(4))
 
 
-def _diagnose(path: Path) -> dict[str, Any]:
-    command = [sys.executable, "-m", "jaxgd", "diagnose", str(path), "--target", "y", "--json"]
-    return json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
+def _python(*arguments: str) -> bytes:
+    """Both sides get a new process: memory that is touched for the first time is slower."""
+    return subprocess.run([sys.executable, *arguments], check=True, capture_output=True).stdout
 
 
-def _best(call: Callable[[Path], Any], path: Path) -> tuple[float, Any]:
-    times = []
-    for _ in range(_REPEATS):
-        began = time.perf_counter()
-        answer = call(path)
-        times.append(time.perf_counter() - began)
-    return min(times), answer
+def _diagnose(path: Path) -> tuple[float, float]:
+    """The seconds that the command takes, and its κ."""
+    began = time.perf_counter()
+    report = _python("-m", "jaxgd", "diagnose", str(path), "--target", "y", "--json")
+    return time.perf_counter() - began, json.loads(report)["kappa"]
 
 
 def rows() -> Iterator[tuple[str, ...]]:
@@ -52,11 +55,13 @@ def rows() -> Iterator[tuple[str, ...]]:
         with tempfile.TemporaryDirectory() as folder:
             small, large = Path(folder, "small.csv"), Path(folder, "large.csv")
             _table(_START_UP_ROWS, classes).to_csv(small, index=False)
-            _table(ROWS, classes).to_csv(large, index=False)
-            reading, table = _best(pd.read_csv, large)
-            start_up, (total, found) = _best(_diagnose, small)[0], _best(_diagnose, large)
+            table = _table(ROWS, classes)
+            table.to_csv(large, index=False)
+            reading = min(float(_python("-c", _READ, str(large))) for _ in range(_REPEATS))
+            (start_up, _), (total, kappa) = (
+                min(_diagnose(path) for _ in range(_REPEATS)) for path in (small, large)
+            )
             size = f"{ROWS:,} × {FEATURES}, {large.stat().st_size / 1e6:.0f} MB"
-        X = table.assign(y=1.0).to_numpy()
-        np.testing.assert_allclose(found["kappa"], np.linalg.cond(X) ** 2, rtol=1e-8)
+        np.testing.assert_allclose(kappa, np.linalg.cond(table.assign(y=1.0)) ** 2, rtol=1e-8)
         shown = (f"{seconds:.2f} s" for seconds in (reading, total, start_up))
         yield model, size, *shown, f"{(total - start_up) / reading:.2f}×"

@@ -188,7 +188,7 @@ def test_help_has_examples_and_needs_no_jax(command, monkeypatch):
         ("diagnose ragged.npz", "'X' must have a row for each entry of 'y'"),
         ("diagnose ragged.npz --target z", "there is no array 'z'"),
         ("compare saddle.mtx --kappa 5", "--kappa does not apply"),
-        ("compare saddle.mtx --methods gd", "gd cannot be tuned without a minimiser"),
+        ("compare saddle.mtx --methods gd", "gd needs a minimiser"),
     ],
 )
 def test_mistakes_get_one_line(tmp_path, table, capsys, arguments, message):

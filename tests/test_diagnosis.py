@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
+from scipy.special import expit
 from sklearn.datasets import load_breast_cancer
-from sklearn.linear_model import LogisticRegression
 
 import jaxgd
 from jaxgd.diagnosis import forecasts, survey
@@ -151,11 +151,14 @@ def test_a_large_problem_gets_bounds():
 def test_logistic(monkeypatch):
     X, y = load_breast_cancer(return_X_y=True)
     X, design = X[:, :3], np.c_[X[:, :3], np.ones(len(y))]
-    p = LogisticRegression(C=np.inf, solver="newton-cholesky", tol=1e-12).fit(X, y).predict_proba(X)
+    w = np.zeros(4)
+    for _ in range(20):  # IRLS
+        p = expit(design @ w)
+        w -= np.linalg.solve(design.T * (p * (1 - p)) @ design, design.T @ (p - y))
     report = jaxgd.diagnose(jaxgd.logistic(X, y, intercept=True))
     assert_allclose(report.kappa, kappa_of(design))
     assert_allclose(report.max_stable_step, 8 * len(y) / np.linalg.norm(design, 2) ** 2)
-    assert_allclose(report.kappa_at_solution, kappa_of(design * p.prod(1)[:, None] ** 0.5), 1e-6)
+    assert_allclose(report.kappa_at_solution, kappa_of(design * np.sqrt(p - p * p)[:, None]), 1e-6)
     assert (report.separable, report.accuracy) == (False, "estimate")
 
     report = jaxgd.diagnose(jaxgd.logistic(X, X[:, 0] > 14, intercept=True))

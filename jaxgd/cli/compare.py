@@ -52,7 +52,7 @@ def _entrants(asked: list[str] | None, found: Diagnosis) -> dict[str, Any]:
         offers |= {"curvature"} if found.accuracy == "estimate" else {"curvature", "quadratic"}
     names = asked or [name for name, entrant in RACED.items() if entrant.needs in offers]
     if not found.forecasts and (stuck := [n for n in names if RACED[n].needs not in offers]):
-        raise ValueError(f"{stuck[0]} cannot be tuned without a minimiser; see jaxgd diagnose")
+        raise ValueError(f"{stuck[0]} needs a minimiser, and none was found; see jaxgd diagnose")
     return {name: RACED[name].build(mu, L) for name in names}
 
 

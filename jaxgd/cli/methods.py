@@ -19,6 +19,9 @@ RACED = {
     ),
     "heavy_ball": Entrant(lambda mu, L: jaxgd.tuned(jaxgd.heavy_ball, mu, L), "quadratic"),
     "chebyshev": Entrant(lambda mu, L: jaxgd.chebyshev(mu, L), "quadratic"),
+    "fista": Entrant(lambda mu, L: jaxgd.fista()),
+    "cg": Entrant(lambda mu, L: jaxgd.cg(), "quadratic"),
+    "lbfgs": Entrant(lambda mu, L: jaxgd.lbfgs()),
     "newton": Entrant(lambda mu, L: jaxgd.newton()),
 }
 """What `compare` races. A row here is all that a new method needs."""

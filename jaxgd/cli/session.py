@@ -24,9 +24,10 @@ class Outcome(NamedTuple):
 
 
 def run(command: Callable[[argparse.Namespace], Outcome], options: argparse.Namespace) -> int:
-    options.device = find_device(options.device)
-    options.dtype = options.dtype or ("float32" if options.device.platform == "tpu" else "float64")
-    with jax.enable_x64(options.dtype == "float64"), jax.default_device(options.device):
+    device = find_device(options.device)
+    options.device = device.platform
+    options.dtype = options.dtype or ("float32" if device.platform == "tpu" else "float64")
+    with jax.enable_x64(options.dtype == "float64"), jax.default_device(device):
         outcome = command(options)
     if options.json:
         print(json.dumps(_finite(outcome.record), indent=2, allow_nan=False))

@@ -109,7 +109,14 @@ def run(options: argparse.Namespace) -> Outcome:
     max_steps = checks.whole_number("--max-steps", max_steps, 1)
     picture, data = free_paths(options.out, "sweep", ".png", ".nc")
     began = time.perf_counter()
-    runs = jaxgd.sweep(setup.problem, constructor, setup.grid | fixed, tol=tol, max_steps=max_steps)
+    runs = jaxgd.sweep(
+        setup.problem,
+        constructor,
+        setup.grid | fixed,
+        tol=tol,
+        max_steps=max_steps,
+        device=options.device,
+    )
     seconds = time.perf_counter() - began
 
     title = f"{method} on {setup.description}, {gradient_goal(tol, max_steps)}"
@@ -119,7 +126,7 @@ def run(options: argparse.Namespace) -> Outcome:
     outcomes = {jaxgd.Status(s).name.lower(): int(n) for s, n in zip(statuses, counts, strict=True)}
     rows, (verified, verdict) = summary_rows(runs), _verified(runs)
     tally = (
-        f"{counts.sum():,} runs in {seconds:.1f} s ({options.device.platform}, {options.dtype}): "
+        f"{counts.sum():,} runs in {seconds:.1f} s ({options.device}, {options.dtype}): "
         + ", ".join(f"{count:,} {name}" for name, count in outcomes.items())
     )
     record = ({"source": setup.description} if named is None else named.record()) | {

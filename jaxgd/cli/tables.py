@@ -18,6 +18,8 @@ from jaxgd.diagnosis.wording import listed
 _DELIMITERS = "\t;|,"  # in order of preference: a name or a number may well hold a comma
 _SAMPLE_LINES = 1000
 _TITLE_LINES = 50
+_MARKED = re.compile(r"[-+]?\d*[.,]\d+([eE][-+]?\d+)?")
+_GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 
 
 class Table(NamedTuple):
@@ -81,8 +83,8 @@ def find_name(names: Sequence[str], wanted: str, noun: str = "column") -> int:
 
 def _decimal_mark(cells: list[str], delimiter: str) -> str:
     """A mark that may also be grouping thousands, as in 1,234, settles nothing."""
-    marked = [cell for cell in cells if re.fullmatch(r"[-+]?\d*[.,]\d+([eE][-+]?\d+)?", cell)]
-    telling = [cell for cell in marked if not re.fullmatch(r"[-+]?[1-9]\d{0,2}[.,]\d{3}", cell)]
+    marked = list(filter(_MARKED.fullmatch, cells))
+    telling = list(itertools.filterfalse(_GROUPED.fullmatch, marked))
     if telling:
         return "," if 2 * sum("," in cell for cell in telling) > len(telling) else "."
     if doubtful := [cell for cell in marked if "," in cell or delimiter != ","]:
