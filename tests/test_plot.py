@@ -45,6 +45,13 @@ def test_convergence(runs, ax):
         assert_allclose(line.get_ydata(), expected)
 
 
+def test_a_run_that_lands_on_the_solution_stays_in_view(ax):
+    run = jaxgd.solve(jaxgd.quadratic([2], [2]), jaxgd.gd(0.5), tol=1e-6, history=True)
+    plot.convergence(run, ax)
+    assert legend(ax)[0] == "measured, exactly 0"
+    assert ax.get_ylim()[0] < ax.lines[0].get_ydata()[-1] < 2
+
+
 def test_paths_keep_the_frame_when_a_run_blows_up(runs, ax):
     plot.paths(runs, ax)
     assert_allclose(ax.lines[0].get_xydata()[:9], iterates(0.2, 9))

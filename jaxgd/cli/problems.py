@@ -44,7 +44,7 @@ class NamedProblem(NamedTuple):
         }
 
     def title(self) -> str:
-        return f"{self.source},\n{model_name(self.problem)}"
+        return f"{self.source}\n{model_name(self.problem).capitalize()}"
 
 
 def load(options: argparse.Namespace) -> NamedProblem | None:

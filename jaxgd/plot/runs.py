@@ -102,10 +102,15 @@ def convergence(runs: Runs, ax: Axes | None = None, *, metric: str = "grad_norm"
     >>> [line.get_label() for line in jaxgd.plot.convergence(run).lines]
     ['measured', 'predicted']
     """
+    named = [(name, run, colour, *_recorded(run, metric)) for name, run, colour in _named(runs)]
+    everything = np.vstack([values for *_, values in named])
+    positive = everything[everything > 0]
+    logarithmic = positive.size > 0 and not (everything < 0).any()
     ax, curves, theory, lengths = style.axes(ax), [], [], []
-    for name, run, colour in _named(runs):
-        steps, values = _recorded(run, metric)
+    for name, run, colour, steps, values in named:
         lengths.append(max(steps[-1], 1))
+        if logarithmic and (values == 0).any():  # a log scale has no zero: draw it below the rest
+            name, values = f"{name}, exactly 0", np.where(values == 0, positive.min() / 30, values)
         curves.append(_curve(ax, steps, values[:, 0], run, name, colour, linewidth=2.2))
         steps = _thinned(steps)
         if metric == "grad_norm" and (expected := _modal_gradients(run, steps)):
@@ -114,7 +119,7 @@ def convergence(runs: Runs, ax: Axes | None = None, *, metric: str = "grad_norm"
             theory = [_theory_line(ax, steps, np.linalg.norm(gradients, axis=1))]
     ax.set_ylabel("gradient norm" if metric == "grad_norm" else metric, parse_math=False)
     ax.set_xlabel("step")
-    if all((np.asarray(curve.get_ydata()) > 0).any() for curve in curves):
+    if logarithmic:
         ax.set_yscale("log")
     if max(lengths) > 30 * min(lengths):
         ax.set_xscale("symlog", linthresh=1, linscale=0.3)
