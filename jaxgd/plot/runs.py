@@ -160,7 +160,9 @@ def paths(runs: Runs, ax: Axes | None = None, *, problem: Problem | None = None)
     low, high = points.min(axis=0).filled(0), points.max(axis=0).filled(0)
     reach = np.maximum(high - low, 0.6 * (high - low).max() or 1) * 0.62
     u, v = np.linspace((low + high) / 2 - reach, (low + high) / 2 + reach, 160).T
-    ax.contour(u, v, *_levels(problem, u, v), colors="0.78", linewidths=0.7, linestyles="-")
+    ax.contour(
+        u, v, *_levels(problem, u, v), colors="0.78", linewidths=0.7, linestyles="-", zorder=1
+    )
     ax.set(xlim=u[[0, -1]], ylim=v[[0, -1]], aspect="equal", xlabel="x₁", ylabel="x₂")
     style.legend(ax, curves)
     return ax
