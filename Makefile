@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: sweep test test-slow lint bench gpu-check
+.PHONY: sweep test test-slow lint bench api gpu-check
 
 sweep: $(VENV)/installed
 	$(BIN)/jaxgd sweep $(ARGS)
@@ -21,6 +21,9 @@ lint: $(VENV)/installed-lint
 
 bench: $(VENV)/installed-benchmarks
 	$(BIN)/python -m benchmarks $(ARGS)
+
+api: $(VENV)/installed-docs
+	$(BIN)/python docs/build_api.py build/api
 
 # It installs nothing: PYTHON must have JAX's GPU build, pytest and the peers.
 gpu-check:

@@ -6,7 +6,7 @@ import platform
 
 import jax
 
-from benchmarks import accelerator, methods, scaling, sweeps, workloads
+from benchmarks import accelerator, diagnosis, methods, scaling, sweeps, workloads
 
 SUITES = {
     "sweeps": (sweeps.HEADER, lambda: sweeps.rows(workloads.MAIN)),
@@ -14,6 +14,7 @@ SUITES = {
     "scaling": (scaling.HEADER, scaling.rows),
     "accelerator": (accelerator.HEADER, accelerator.rows),
     "methods": (methods.HEADER, methods.rows),
+    "diagnosis": (diagnosis.HEADER, diagnosis.rows),
 }
 
 

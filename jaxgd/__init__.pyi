@@ -2,6 +2,8 @@ from . import penalties as penalties
 from . import plot as plot
 from . import sets as sets
 from . import theory as theory
+from .diagnosis import Diagnosis as Diagnosis
+from .diagnosis import diagnose as diagnose
 from .methods.base import Method as Method
 from .methods.base import Recurrence as Recurrence
 from .methods.base import Step as Step

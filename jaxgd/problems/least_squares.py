@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any, Self
 
+import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
@@ -28,6 +29,8 @@ class LeastSquares(ConstantHessian):
     target: Array
     floor: Array
     ridge: Array | None
+    # Of reduced data: a column of ones in the rows of `matrix`, then the norm of what is left.
+    ones: Array | None = eqx.field(default=None, kw_only=True)
 
     def evaluate(self, x: Array) -> Evaluation:
         residual = self.matrix.times(x) - self.target
@@ -97,18 +100,20 @@ def _scaled_solve(matrix: Array, target: Array) -> Array:
     return jnp.linalg.lstsq(matrix / units[None, :], target, rcond=cutoff)[0] / units
 
 
-def _triangular_factor(X: np.ndarray, y: np.ndarray) -> np.ndarray:
-    """R of the QR decomposition of [X y] in float64, a block at a time to stay in cache."""
-    columns = X.shape[1] + 1
-    rows = max(_QR_BLOCK_ENTRIES // columns, 8 * columns)
-    factor = np.zeros((0, columns))
-    for first in range(0, len(X), rows):
-        part, above = slice(first, first + rows), len(factor)
-        block = np.empty((above + len(y[part]), columns), order="F")
-        block[:above], block[above:, :-1], block[above:, -1] = factor, X[part], y[part]
+def _triangular_factor(*parts: np.ndarray) -> np.ndarray:
+    """R of the QR decomposition of the parts side by side, in float64.
+
+    It works a block at a time to stay in cache, and joins the blocks in a tree, since rounding
+    that builds up along a million rows would hide a dependent column.
+    """
+    columns = sum(part.shape[1] for part in parts)
+    rows, factors = max(_QR_BLOCK_ENTRIES // columns, 8 * columns), []
+    for first in range(0, len(parts[0]), rows):
+        pieces = [part[first : first + rows] for part in parts]
+        block = np.concatenate(pieces, 1, out=np.empty((len(pieces[0]), columns), order="F"))
         packed = scipy.linalg.lapack.dgeqrf(block, lwork=64 * columns, overwrite_a=True)[0]
-        factor = np.triu(packed[:columns])
-    return factor
+        factors.append(np.triu(packed[:columns]))
+    return factors[0] if len(factors) == 1 else _triangular_factor(np.vstack(factors))
 
 
 def design_matrix(X: Any, dtype: np.dtype, intercept: bool) -> Any:
@@ -150,13 +155,17 @@ def least_squares(
     1.000
     """
     dtype = data.common_dtype(X, y, x0)
-    X = design_matrix(X, dtype, intercept)
-    rows, dim = X.shape
+    X = design_matrix(X, dtype, intercept=False)
+    rows, dim = X.shape[0], X.shape[1] + bool(intercept)
     y = data.real_vector("y", y, rows, dtype)
-    floor, reducible = 0.0, dim < rows and dim <= MAX_EIGENBASIS_DIM
+    floor, ones, reducible = 0.0, None, dim < rows and dim <= MAX_EIGENBASIS_DIM
     if isinstance(X, np.ndarray) and isinstance(y, np.ndarray) and reducible:
-        factor = _triangular_factor(X, y)
+        constant = np.broadcast_to(1.0, (rows, 1))
+        factor = _triangular_factor(X, *[constant] * bool(intercept), y[:, None], constant)
         X, y, floor = factor[:dim, :dim], factor[:dim, dim], factor[dim, dim] ** 2 / (2 * rows)
+        ones = np.append(factor[:dim, -1], np.linalg.norm(factor[dim:, -1])) / rows**0.5
+    elif intercept:
+        X = design_matrix(X, dtype, intercept)
     return LeastSquares(
         matrix=data.on_device((X / rows**0.5).astype(dtype)),
         x0=start_vector("x0", x0, dim, dtype),
@@ -165,6 +174,7 @@ def least_squares(
         ridge=ridge_weights(l2, dim, dtype, intercept),
         start_given=x0 is not None,
         intercept=bool(intercept),
+        ones=None if ones is None else jnp.asarray(ones.astype(dtype)),
     )
 
 

@@ -43,10 +43,15 @@ def standardize(problem: P) -> P:
 
     means = jnp.zeros_like(ones)
     if problem.intercept:
-        means = matrix.transposed_times(weights * matrix.times(means.at[-1].set(1))).at[-1].set(0)
+        shares = weights * matrix.times(means.at[-1].set(1))
+        for _ in range(2):  # the rounding of one long sum would pass for a constant's spread
+            means += rescaled(Units(ones, means)).transposed_times(shares).at[-1].set(0)
     scales = jnp.sqrt(rescaled(Units(ones, means)).column_squares(weights))
     constant = scales <= 64 * trees.epsilon(ones) * abs(means)
     units = Units(jnp.where(constant, jnp.maximum(abs(means), 1), scales), means)
     ridge = None if problem.ridge is None else problem.ridge / units.scales**2
-    changes: dict[str, Any] = {"matrix": rescaled(units), "ridge": ridge, "units": units}
+    standard = rescaled(units)
+    if isinstance(standard, Dense):  # what centring leaves of a constant column is rounding
+        standard = Dense(jnp.where(constant[None, :], 0, standard.values))
+    changes: dict[str, Any] = {"matrix": standard, "ridge": ridge, "units": units}
     return dataclasses.replace(problem, **changes)

@@ -147,12 +147,14 @@ def _forecast(
         steps, (error, _) = carry
         error *= weight_at(recurrence, steps)
         growing = measure(jnp.where(growth, start * error, 0)) > 1e6 * measure(start)
-        return (steps < jnp.minimum(crossing, _LONGEST_WALK)) & ~reached(start * error) & ~growing
+        return (steps < jnp.minimum(crossing, longest)) & ~reached(start * error) & ~growing
 
     def walk(carry: Any) -> Any:
         return carry[0] + 1, next_state(recurrence, eigenvalues, *carry[1])
 
     growth = (start != 0) & (roots(recurrence, eigenvalues).larger > 1)
+    monotone = (recurrence.momentum == 0) & (recurrence.lag == 0) & ~growth.any()
+    longest = jnp.where(monotone, 0, _LONGEST_WALK)
     first = (jnp.int32(1), first_state(recurrence, eigenvalues))
     steps, (error, _) = lax.while_loop(searching, walk, first)
     error *= weight_at(recurrence, steps)
