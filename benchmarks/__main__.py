@@ -6,7 +6,7 @@ import platform
 
 import jax
 
-from benchmarks import accelerator, functions, methods, scaling, sweeps, workloads
+from benchmarks import accelerator, diagnosis, functions, methods, scaling, sweeps, workloads
 
 SUITES = {
     "sweeps": (sweeps.HEADER, lambda: sweeps.rows(workloads.MAIN)),
@@ -15,6 +15,7 @@ SUITES = {
     "scaling": (scaling.HEADER, scaling.rows),
     "accelerator": (accelerator.HEADER, accelerator.rows),
     "methods": (methods.HEADER, methods.rows),
+    "diagnosis": (diagnosis.HEADER, diagnosis.rows),
 }
 
 
