@@ -1,65 +1,229 @@
 """The eigenvalues that a method sees in a problem."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
 
+import equinox as eqx
+import jax
 import jax.numpy as jnp
+import optax
 from jax import Array
 
-from jaxgd import trees
+from jaxgd import checks, trees
 from jaxgd.preconditioners import Preconditioner, as_preconditioner
 from jaxgd.problems.base import MAX_EIGENBASIS_DIM, Modes, Problem
-from jaxgd.problems.quadratic import ConstantHessian, modes_of
-from jaxgd.trees import Params, matmul
+from jaxgd.problems.objective import objective
+from jaxgd.problems.quadratic import ROUNDING, ConstantHessian, Quadratic, modes_of
+from jaxgd.theory.lanczos import extremes
+from jaxgd.trees import Params, Scalar, matmul
+
+_WANTED = {"both": (True, True), "min": (True, False), "max": (False, True)}
 
 
 class Spectrum(NamedTuple):
-    """The eigenvalues of a Hessian, in increasing order."""
+    """The extreme eigenvalues of a Hessian.
 
-    eigenvalues: Array
+    Attributes:
+        min: the least, or an estimate from above.
+        max: the greatest, or an estimate from below.
+        min_error: how far off `min` may be, converged or not.
+        max_error: likewise.
+        converged: the ends asked for are within the tolerance, or down to rounding.
+        min_converged: that holds for `min`, asked for or not.
+        products: how many Hessian products it took.
+        eigenvalues: all of them in increasing order, if the Hessian was decomposed; else None.
+    """
 
-    @property
-    def min(self) -> Array:
-        return self.eigenvalues[0]
-
-    @property
-    def max(self) -> Array:
-        return self.eigenvalues[-1]
+    min: Array
+    max: Array
+    min_error: Array
+    max_error: Array
+    converged: Array
+    min_converged: Array
+    products: Array | int
+    eigenvalues: Array | None = None
 
     @property
     def kappa(self) -> Array:
-        """The condition number; infinite unless the Hessian is positive definite."""
-        return jnp.where(self.min > 0, self.max / self.min, jnp.inf)
+        """The condition number: infinite if the Hessian is singular or indefinite, and NaN
+        while the errors leave that open. See `kappa_bounds` for what is known then."""
+        least, most = self.kappa_bounds
+        undecided = jnp.where(self.min_converged | (least == jnp.inf), jnp.inf, jnp.nan)
+        return jnp.where(most < jnp.inf, self.max / self.min, undecided)
+
+    @property
+    def kappa_bounds(self) -> tuple[Array, Array]:
+        """The least and the greatest condition number that the errors allow."""
+        low = self.min - self.min_error
+        return (
+            jnp.where(self.min <= 0, jnp.inf, self.max / self.min),
+            jnp.where(low <= 0, jnp.inf, (self.max + self.max_error) / low),
+        )
 
 
-def spectrum(problem: Problem, x: Params = None, *, preconditioner: Any = None) -> Spectrum:
-    """The eigenvalues of the Hessian H at `x`, or at the start; with a preconditioner, of MH.
+def spectrum(
+    problem: Problem | Callable[[Params], Any],
+    x: Params = None,
+    *,
+    preconditioner: Any = None,
+    which: Literal["both", "min", "max"] = "both",
+    exact: bool | None = None,
+    tol: Scalar | None = None,
+    max_products: int | None = None,
+    seed: int = 0,
+) -> Spectrum:
+    """The extreme eigenvalues of the Hessian H at `x`, or at the start. Works under `jit`.
 
-    It forms the Hessian, so a problem that is not diagonal may have at most 2,048 unknowns.
+    Args:
+        problem: a problem, or a plain function if `x` is given.
+        x: the point.
+        preconditioner: an M, to get the eigenvalues of MH.
+        which: the ends that must converge. "max" is far cheaper on a neural network.
+        exact: decompose the Hessian, or else run Lanczos on its products, in the memory of a few
+            copies of x. By default, exact if it is diagonal or has at most 2,048 unknowns.
+        tol: the relative error at which Lanczos stops; 1e-6 in float64 and otherwise 1e-4.
+        max_products: its budget; 1,000, or up to 100,000 for a quadratic, by its size.
+        seed: draws its start. Each error bound fails for one start in 10,000 at most.
 
     >>> import jaxgd
     >>> print(jaxgd.spectrum(jaxgd.quadratic([[3, 1], [1, 3]])).kappa.round(6))
     2.0
     """
-    basis = problem.eigenbasis() if preconditioner is None else None
-    if basis is not None:
-        return Spectrum(jnp.sort(basis.modes.eigenvalues))
+    if not isinstance(problem, Problem):
+        if x is None:
+            raise TypeError("x is needed when problem is a plain function")
+        problem = objective(problem, x)
+    if which not in _WANTED:
+        raise ValueError(f"which must be one of {', '.join(_WANTED)}, not {which!r}")
     point = problem.start if x is None else problem.params(x)
-    if trees.size(point) > MAX_EIGENBASIS_DIM:
+    if tol is None:
+        tol = 1e-6 if trees.epsilon(point) < 1e-10 else 1e-4
+    if max_products is None:
+        affordable = 10**9 // trees.size(point) if isinstance(problem, ConstantHessian) else 0
+        max_products = min(max(affordable, 1000), 100_000)
+    tol, seed = checks.at_least("tol", tol, 0), checks.whole_number("seed", seed, 0)
+    max_products = checks.whole_number("max_products", max_products, 1)
+    M = None if preconditioner is None else as_preconditioner(preconditioner)
+
+    if M is None and exact is not False and (basis := problem.eigenbasis()) is not None:
+        eigenvalues = jnp.sort(basis.modes.eigenvalues)
+        size = trees.max_abs(eigenvalues)
+        # Least squares is decomposed through its data, which keeps more of the small ones.
+        scale = size if isinstance(problem, Quadratic) else jnp.sqrt(size) * eigenvalues**0.5
+        return _complete(eigenvalues, basis.modes.coupled * basis.modes.epsilon * scale, 0)
+    if trees.size(point) <= MAX_EIGENBASIS_DIM if exact is None else exact:
+        return _dense(problem, point, M)
+    if M is not None and not M.is_diagonal:
         raise ValueError(
-            f"problem has {trees.size(point):,} unknowns; the limit is {MAX_EIGENBASIS_DIM:,}"
+            "a preconditioner that is not diagonal needs the whole Hessian: exact=True"
         )
-    hessian = problem.hessian(point)
-    if preconditioner is not None:
-        hessian = _congruent(hessian, problem, as_preconditioner(preconditioner))[0]
-    return Spectrum(jnp.linalg.eigvalsh(hessian))
+    return _iterated(problem, point, M, tol, max_products, _WANTED[which], jnp.asarray(seed))
 
 
-def _congruent(
-    hessian: Array, problem: Problem, preconditioner: Preconditioner
-) -> tuple[Array, Array]:
+def _complete(eigenvalues: Array, rounding: Array, products: int) -> Spectrum:
+    errors = jnp.broadcast_to(ROUNDING * rounding, eigenvalues.shape)
+    finite = jnp.isfinite(eigenvalues).all()
+    return Spectrum(
+        eigenvalues[0],
+        eigenvalues[-1],
+        errors[0],
+        errors[-1],
+        finite,
+        finite,
+        products,
+        eigenvalues,
+    )
+
+
+@trees.jit
+def _dense(problem: Problem, x: Params, M: Preconditioner | None) -> Spectrum:
+    eigenvalues = jnp.linalg.eigvalsh(_congruent(problem, x, M)[0])
+    return _complete(eigenvalues, trees.epsilon(x) * trees.max_abs(eigenvalues), eigenvalues.size)
+
+
+@trees.jit
+def _iterated(
+    problem: Problem,
+    x: Params,
+    M: Preconditioner | None,
+    tol: Scalar,
+    max_products: int,
+    wanted: tuple[bool, bool],
+    seed: Array | int,
+) -> Spectrum:
+    flat, unravel = trees.ravel_real(x)
+    root: Any = 1
+    if M is not None:
+        weights = M.apply(M.fit(problem.start, lambda: problem), optax.tree.ones_like(x))
+        root = jnp.sqrt(trees.ravel_real(weights)[0])
+
+    def product(v: Array) -> Array:
+        return root * trees.ravel_real(problem.hvp(x, unravel(root * v)))[0]
+
+    # Folded, so that it is not the vector that the user drew from the same small seed.
+    key = jax.random.fold_in(jax.random.key(seed), 0x1A2C205)
+    start = jax.random.normal(key, flat.shape, flat.dtype)
+    ends, products = extremes(product, start, trees.epsilon(x), tol, max_products, wanted)
+    converged = jnp.all(ends.converged | ~jnp.array(wanted))
+    (least, greatest), (below, above) = ends.values, ends.errors
+    return Spectrum(least, greatest, below, above, converged, ends.converged[0], products)
+
+
+class Sharpness(eqx.Module):
+    """A metric: the greatest eigenvalue of the Hessian at x, or NaN if it has not converged.
+
+    Attributes:
+        problem: whose Hessian it is.
+        tol: the bound on its relative error; the error itself is usually far less.
+        max_products: the budget for one point.
+
+    >>> import jaxgd
+    >>> problem = jaxgd.objective(lambda x: x**4 / 12, 2.0)
+    >>> metrics = {"sharpness": jaxgd.sharpness(problem)}
+    >>> run = jaxgd.solve(problem, jaxgd.gd(3 / 8), steps=1, metrics=metrics, history="sharpness")
+    >>> print(run.history["sharpness"].round(4))
+    [4. 1.]
+    """
+
+    problem: Problem
+    tol: Scalar
+    max_products: int
+
+    def __init__(self, problem: Problem, *, tol: Scalar = 1e-3, max_products: int = 500) -> None:
+        if not isinstance(problem, Problem):
+            raise TypeError(f"problem must be a jaxgd problem, such as an objective: {problem!r}")
+        self.problem, self.tol = problem, checks.at_least("tol", tol, 0)
+        self.max_products = checks.whole_number("max_products", max_products, 1)
+
+    def __call__(self, x: Params, state: Any = None) -> Array:
+        point = self.problem.params(x)
+        found = _iterated(self.problem, point, None, self.tol, self.max_products, _WANTED["max"], 0)
+        return jnp.where(found.converged, found.max, jnp.nan)
+
+
+sharpness = Sharpness
+
+
+def _congruent(problem: Problem, x: Params, M: Preconditioner | None) -> tuple[Array, Array | None]:
     """CᵀHC and C, where M = CCᵀ."""
-    factor = jnp.linalg.cholesky(preconditioner.matrix(problem.start, problem))
+    hessian = problem.hessian(x)
+    if M is None:
+        return hessian, None
+    factor = jnp.linalg.cholesky(M.matrix(problem.start, problem))
     return matmul(factor.T, matmul(hessian, factor)), factor
+
+
+def eigenpairs(
+    problem: Problem, x: Params, M: Preconditioner | None
+) -> tuple[Array, Array, Scalar]:
+    """MH's eigenvalues at x, its eigenvectors as columns, and how M magnifies rounding."""
+    hessian, factor = _congruent(problem, x, M)
+    eigenvalues, rotation = jnp.linalg.eigh(hessian)
+    if factor is None:
+        return eigenvalues, rotation, 1.0
+    # Rounding works entry by entry, so only what M does beyond rescaling them magnifies it.
+    skew = jnp.linalg.cond(factor / jnp.linalg.norm(factor, axis=1, keepdims=True))
+    return eigenvalues, matmul(factor, rotation), skew**2
 
 
 def modes_under(
@@ -77,11 +241,7 @@ def modes_under(
 @trees.jit
 def _preconditioned_modes(problem: Problem, preconditioner: Preconditioner) -> tuple[Modes, Array]:
     x = problem.start
-    hessian, factor = _congruent(problem.hessian(x), problem, preconditioner)
-    eigenvalues, rotation = jnp.linalg.eigh(hessian)
-    shapes = matmul(factor, rotation)
+    eigenvalues, shapes, magnified = eigenpairs(problem, x, preconditioner)
     gradient, at_zero = (matmul(problem.evaluate(point).grad, shapes) for point in (x, 0 * x))
     modes = modes_of(eigenvalues, gradient, jnp.linalg.solve(shapes, x), trees.norm(at_zero), 1)
-    # Rounding works entry by entry, so only what M does beyond rescaling them magnifies it.
-    skew = jnp.linalg.cond(factor / jnp.linalg.norm(factor, axis=1, keepdims=True))
-    return modes._replace(epsilon=modes.epsilon * skew**2), shapes
+    return modes._replace(epsilon=modes.epsilon * magnified), shapes
