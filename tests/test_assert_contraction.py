@@ -1,13 +1,16 @@
+import dataclasses
 import functools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 import xarray as xr
 
 import jaxgd
 from jaxgd import assert_contraction, conditioned_quadratic, gd, heavy_ball, nesterov
+from tests import reference
 
 
 @pytest.mark.parametrize("x64", [True, False])
@@ -154,3 +157,106 @@ def test_a_claim_about_a_function_without_theory():
     assert_contraction(solution, expected=0.7)
     with pytest.raises(AssertionError, match=r"rate 0\.7"):
         assert_contraction(solution, at_most=0.68)
+
+
+@pytest.mark.parametrize("x64", [True, False])
+def test_a_sweep_of_a_foreign_optimizer(x64):
+    grid = {
+        "kappa": np.geomspace(2, 1e4, 8),
+        "learning_rate": np.linspace(0.01, 2, 40),
+        "momentum": [0, 0.3, 0.9, 0.99],
+        "nesterov": True,
+    }
+    with jax.enable_x64(x64):
+        runs = jaxgd.sweep(conditioned_quadratic, optax.sgd, grid, tol=1e-6)
+    report = assert_contraction(runs)
+    assert report.checked == report.self_derived == 1280 and "self-derived" in str(report)
+    truth = reference.root_moduli("nesterov", [1 / 2, 1], 2, 0.9).max()
+    assert runs.predicted_rate[0, -1, 2] == pytest.approx(truth, 1e-6)
+
+
+def test_single_runs_of_foreign_optimizers():
+    problem = jaxgd.quadratic([1, 4], [1, 4])
+    run = jaxgd.solve(problem, optax.sgd(0.1), tol=1e-6)
+    assert assert_contraction(run, expected=0.9) == jaxgd.testing.Checked(1, 1, 1, 1)
+    with pytest.raises(AssertionError, match="expected"):
+        assert_contraction(run, expected=0.89)
+    with pytest.raises(AssertionError, match="gradient norm"):
+        assert_contraction(run, method=optax.sgd(0.102))
+    with pytest.raises(AssertionError, match=r"nothing could be checked: no rate.*not linear"):
+        assert_contraction(run, method=optax.adam(0.1))
+
+
+@pytest.mark.slow
+def test_a_linear_optimizer_with_no_two_term_form():
+    decayed = optax.chain(optax.add_decayed_weights(1.0), optax.sgd(0.1))
+    run = jaxgd.solve(jaxgd.quadratic([1, 4], [1, 4]), decayed, steps=40)
+    assert assert_contraction(run, expected=0.8).rates == 1
+    with pytest.raises(AssertionError, match="expected"):
+        assert_contraction(run, expected=0.9)
+
+
+def valley(x):
+    """At its minimiser (1, 1) the Hessian is [[10, −4], [−4, 2]]."""
+    return (x[1] - x[0] ** 2) ** 2 + (1 - x[0]) ** 2
+
+
+VALLEY, AT_THE_BOTTOM = jaxgd.objective(valley, [-1.2, 1]), 6 + np.array([-1, 1]) * 32**0.5
+
+
+def test_the_rate_near_a_minimiser():
+    run = jaxgd.solve(VALLEY, heavy_ball(0.05, 0.5), tol=1e-6)
+    rate = reference.root_moduli("heavy_ball", AT_THE_BOTTOM, 0.05, 0.5).max()
+    assert assert_contraction(run, expected=rate, rtol=1e-3).rates == 1
+    with pytest.raises(AssertionError, match=": rate"):
+        assert_contraction(dataclasses.replace(run, rate=rate + 0.001))
+    for wrong in (heavy_ball(0.051, 0.5), heavy_ball(0.1, 0.5), heavy_ball(0.05, 0.49)):
+        with pytest.raises(AssertionError, match="1 of 1 checked"):
+            assert_contraction(run, method=wrong)
+    early = jaxgd.solve(VALLEY, heavy_ball(0.05, 0.5), tol=0.1)
+    assert assert_contraction(early) == jaxgd.testing.Checked(runs=1, checked=1, rates=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("x64", [True, False])
+def test_sweeps_on_a_function_that_is_not_quadratic(x64):
+    def bumpy(x):
+        return jnp.sum(jnp.logaddexp(x, -x * jnp.array([1, 0.5, 0.2])) + jnp.sin(3 * x) / 10)
+
+    # Up to steps that are chaotic or diverge.
+    grid = {"step_size": np.geomspace(0.05, 8, 30), "momentum": [0, 0.5, 0.9]}
+    with jax.enable_x64(x64):
+        problem = jaxgd.objective(bumpy, [2.0, -3, 4])
+        for method in (heavy_ball, nesterov):
+            runs = jaxgd.sweep(problem, method, grid, tol=1e-4, max_steps=500)
+            report = assert_contraction(runs, problem=problem, method=method)
+            assert report.checked > 45 and report.rates > 0
+        with pytest.raises(AssertionError, match="Pass problem= and method="):
+            assert_contraction(runs)
+        runs = jaxgd.sweep(problem, TwoPercentOff, grid, tol=1e-4, max_steps=500)
+        with pytest.raises(AssertionError, match=r"\d\d of \d\d checked"):
+            assert_contraction(runs, problem=problem, method=TwoPercentOff)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "method",
+    [
+        lambda size: optax.sgd(size, 0.5),
+        lambda size: jaxgd.chebyshev(0.05 / size, 1 / size),
+        lambda size: jaxgd.preconditioned(nesterov(size / 4, 0.5), "jacobi"),
+    ],
+    ids=["optax", "chebyshev", "preconditioned"],
+)
+def test_logistic_regression_from_builders(method):
+    rng = np.random.default_rng(0)
+    X, y = rng.normal(size=(50, 3)) * [1, 0.5, 0.3], rng.integers(2, size=50)
+
+    def problem(l2):
+        return jaxgd.logistic(X, y, l2=l2)
+
+    runs = jaxgd.sweep(problem, method, {"l2": [0.0, 0.01], "size": [0.5, 1.0]}, tol=1e-9)
+    report = assert_contraction(runs, problem=problem, method=method)
+    assert report.checked == 4 and report.rates >= 2
+    with pytest.raises(AssertionError, match="4 of 4"):
+        assert_contraction(runs, problem=problem, method=lambda size: method(1.02 * size))

@@ -107,7 +107,7 @@ def test_bounds_are_attained_on_the_extreme_modes():
         (lambda: jaxgd.tuned(jaxgd.gd, 0, 1), "mu must be finite and above 0"),
         (lambda: jaxgd.predict_rate(jaxgd.gd(1), []), "eigenvalues is empty"),
         (lambda: jaxgd.predict_rate(jaxgd.gd(1), [np.nan]), "eigenvalues must be finite"),
-        (lambda: jaxgd.predict_rate(jaxgd.gd(optax.constant_schedule(1)), [1]), "no rate"),
+        (lambda: jaxgd.predict_rate(jaxgd.gd(optax.linear_schedule(1, 0, 9)), [1]), "no rate"),
     ],
 )
 def test_bad_arguments(call, message):

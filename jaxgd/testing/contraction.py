@@ -1,7 +1,6 @@
 """Measured contraction against the prediction from eigenvalues."""
 
 import dataclasses
-import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
@@ -9,10 +8,11 @@ import numpy as np
 import xarray as xr
 
 from jaxgd import checks
-from jaxgd.methods.base import Method
 from jaxgd.problems.base import Problem
 from jaxgd.solver.solution import Solution
-from jaxgd.testing.records import as_dataset, expectations, flat
+from jaxgd.sweeps.dataset import DERIVED_VARIABLE
+from jaxgd.testing.records import as_record, expectations, flat, grid_names
+from jaxgd.testing.replays import add_replays
 from jaxgd.testing.verdicts import assert_within_slack, fail_as_empty
 
 Claim: TypeAlias = float | np.ndarray | xr.DataArray | Callable[..., Any] | None
@@ -28,14 +28,20 @@ class Checked:
         runs: how many it was given.
         checked: how many of them it could check in some way.
         rates: how many had their measured rate checked.
+        self_derived: how many were held against a prediction derived from the method's own step.
+            That cannot show a fault in the step; `expected` and `at_most` can.
     """
 
     runs: int
     checked: int
     rates: int
+    self_derived: int = 0
 
     def __str__(self) -> str:
-        return f"checked {self.checked:,} of {self.runs:,} runs, and the rate of {self.rates:,}"
+        text = f"checked {self.checked:,} of {self.runs:,} runs, and the rate of {self.rates:,}"
+        if self.self_derived:
+            text += f"; for {self.self_derived:,} the prediction is self-derived, from the step"
+        return text
 
 
 class _Comparison(NamedTuple):
@@ -63,14 +69,15 @@ def assert_contraction(
     at_most: Claim = None,
     *,
     rtol: float = 0.01,
-    problem: Problem | None = None,
-    method: Method | None = None,
+    problem: Problem | Callable[..., Problem] | None = None,
+    method: Any = None,
 ) -> Checked:
     """Assert that a sweep or a single run contracted as its eigenvalues predict.
 
     Every run, a diverging one too, must end on the gradient norm that theory gives for its last
     step, to within rounding. Wherever theory says that the measured rate has settled, that must
-    match the predicted rate as well, and a NaN fails.
+    match the predicted rate as well, and a NaN fails. If the problem is not quadratic, the rate is
+    that of the Hessian at the minimiser which the run has come near.
 
     Args:
         runs: from `sweep`, whole or in part, or from `solve`.
@@ -79,8 +86,9 @@ def assert_contraction(
             two are held against the prediction that it has just been shown to follow. Where
             there is no theory, they are held against every measured rate.
         rtol: the error allowed in a rate, as a share of its distance from 1.
-        problem: for a `Solution` that came out of `jit` or `vmap`, the problem it solved.
-        method: likewise, its method.
+        problem: for a `Solution` that came out of `jit` or `vmap`, the problem it solved. For a
+            sweep on a problem that is not quadratic, that problem or its builder.
+        method: likewise, the method or its builder.
 
     Returns:
         How many runs were checked.
@@ -94,14 +102,20 @@ def assert_contraction(
     checked 1 of 1 runs, and the rate of 1
     """
     rtol = checks.at_least("rtol", rtol, 0)
-    runs = as_dataset(runs, problem, method)
+    record = as_record(runs, problem, method)
+    runs = record.runs
     cells = runs["steps"]
     rate, real = flat(runs["rate"], cells), cells.notnull().values.ravel()  # `where` leaves NaN
     if np.isnan(rate[real]).all():
         fail_as_empty("every rate is NaN" if real.any() else "there are no runs")
 
     theory = expectations(runs, cells)
-    predicted = flat(runs["predicted_rate"], cells) if "predicted_rate" in runs else theory.rate
+    on_record = theory.rate != np.inf
+    derived = flat(runs.get(DERIVED_VARIABLE, xr.DataArray(False)), cells) == 1
+    refusal = add_replays(theory, derived, record)
+    predicted = theory.rate
+    if "predicted_rate" in runs:
+        predicted = np.where(on_record, flat(runs["predicted_rate"], cells), predicted)
     verified, settled = np.isfinite(theory.grad_norm_slack), np.isfinite(theory.rate_slack)
     margin = theory.rate_slack + theory.rate_rounding
     grad_norm = flat(runs["grad_norm"], cells)
@@ -116,7 +130,7 @@ def assert_contraction(
     for name, claim in (("expected", expected), ("at_most", at_most)):
         if claim is not None:
             wanted = _claimed(name, claim, runs, cells)
-            follows = verified & ~settled
+            follows = verified & ~settled & (on_record | np.isfinite(predicted))
             direct = real & ~follows
             floor = 8 * np.finfo(np.float32 if runs["rate"].dtype == np.float32 else float).eps
             for quantity, found, slack in (
@@ -128,12 +142,15 @@ def assert_contraction(
                 )
             measured |= direct
 
-    report = Checked(int(real.sum()), int((verified | measured).sum()), int(measured.sum()))
+    counted = (real, verified | measured, measured, (verified | settled) & derived)
+    report = Checked(*(int(mask.sum()) for mask in counted))
     if not report.checked:
         fail_as_empty(
-            "theory needs a quadratic problem, a method with a "
-            "recurrence and a run that rounding does not swamp. Pass expected= or at_most=, or "
-            "problem= and method= for a solution that came out of jit or vmap"
+            f"{refusal}. Pass expected= or at_most=, to check the measured rate"
+            if refusal
+            else "theory needs a linear method and a run that neither rounding nor chaos swamps. "
+            "Pass problem= and method= for a sweep on a problem that is not quadratic, or for a "
+            "solution that came out of jit or vmap; or else pass expected= or at_most="
         )
     misses = np.stack([comparison.misses() for comparison in comparisons])
     assert_within_slack(misses, _failures(comparisons, misses, cells, report))
@@ -146,10 +163,7 @@ def _slack(chosen: np.ndarray, wanted: np.ndarray, rtol: float, margin: Any) -> 
 
 def _claimed(name: str, claim: Any, runs: xr.Dataset, cells: xr.DataArray) -> np.ndarray:
     if callable(claim):
-        parameters = inspect.signature(claim).parameters.values()
-        names = [p.name for p in parameters if p.name in runs.coords or p.default is p.empty]
-        if missing := [n for n in names if n not in runs.coords]:
-            raise ValueError(f"{name} takes {missing[0]!r}, but the grid has {list(runs.coords)}")
+        names = grid_names(name, claim, runs)
         fn = np.vectorize(lambda *values: claim(**dict(zip(names, values, strict=True))), [float])
         claim = xr.apply_ufunc(fn, *(runs[n] for n in names)) if names else claim()
     try:

@@ -1,18 +1,28 @@
 """Theory for every run of a Dataset, from what the Dataset itself records."""
 
-from typing import Any
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 import xarray as xr
 
 from jaxgd import checks
-from jaxgd.methods.base import Method, Recurrence
+from jaxgd.methods.base import Recurrence
+from jaxgd.methods.optax_bridge import as_method
 from jaxgd.problems.base import Modes, Problem
 from jaxgd.problems.vector import VectorProblem
 from jaxgd.solver.solution import Solution
-from jaxgd.sweeps.dataset import MEASURED, MODE_VARIABLES, RECURRENCE_VARIABLES, SHAPES_VARIABLE
+from jaxgd.sweeps.dataset import (
+    DERIVED_VARIABLE,
+    MEASURED,
+    MODE_VARIABLES,
+    RECURRENCE_VARIABLES,
+    SHAPES_VARIABLE,
+)
 from jaxgd.theory.expectation import Expectation, Facts, expect
+from jaxgd.theory.linearization import Linearized, NoRate
 from jaxgd.theory.spectra import modes_under
 
 _NUMBERS_AT_A_TIME = 2**15
@@ -23,11 +33,29 @@ def flat(variable: xr.DataArray, cells: xr.DataArray) -> np.ndarray:
     return variable.variable.set_dims(dict(cells.sizes)).values.ravel()
 
 
-def as_dataset(runs: Any, problem: Problem | None, method: Method | None) -> xr.Dataset:
+def grid_names(argument: str, fn: Callable[..., Any], runs: xr.Dataset | xr.DataArray) -> list[str]:
+    """The coordinates that a user's function asks for."""
+    parameters = inspect.signature(fn).parameters.values()
+    names = [p.name for p in parameters if p.name in runs.coords or p.default is p.empty]
+    if missing := [name for name in names if name not in runs.coords]:
+        raise ValueError(f"{argument} takes {missing[0]!r}, but the grid has {list(runs.coords)}")
+    return names
+
+
+class Record(NamedTuple):
+    """Runs as a Dataset, with what only a `Solution` or the caller can add."""
+
+    runs: xr.Dataset
+    problem: Any
+    method: Any = None
+    refusal: str | None = None  # why the method has no rate
+
+
+def as_record(runs: Any, problem: Any, method: Any) -> Record:
     if isinstance(runs, xr.Dataset):
         if missing := [name for name in ("steps", "grad_norm", "rate") if name not in runs]:
             raise ValueError(f"runs has no {missing[0]!r}: pass a result of jaxgd.sweep")
-        return runs
+        return Record(runs, problem, method)
     if not isinstance(runs, Solution):
         raise TypeError(
             f"runs must come from jaxgd.sweep or jaxgd.solve, not {type(runs).__name__}"
@@ -38,24 +66,27 @@ def as_dataset(runs: Any, problem: Problem | None, method: Method | None) -> xr.
     dataset = xr.Dataset({name: (dims, np.asarray(getattr(runs, name))) for name in MEASURED})
     own_problem, own_method = runs.origin or (None, None)
     problem, method = problem or own_problem, method or own_method
-    if (
-        problem is None
-        or not isinstance(method, Method)
-        or (recurrence := method.recurrence()) is None
-    ):
-        return dataset
+    if problem is None or method is None:
+        return Record(dataset, problem)
+    if not isinstance(problem, Problem):
+        raise TypeError(f"problem must be a jaxgd problem, such as an objective: {problem!r}")
     if isinstance(problem, VectorProblem) and problem.x0.ndim > 1:
         raise ValueError("problem must be one problem, not a batch; use jaxgd.sweep for many")
-    modes, shapes = modes_under(problem, method.preconditioner())
-    if modes is None:
-        return dataset
-    for name, values in zip(MODE_VARIABLES, modes, strict=True):
-        dataset[name] = (["mode"] * np.ndim(values), np.asarray(values))
+    method = as_method(method)
+    dataset[DERIVED_VARIABLE] = method.recurrence() is None
+    try:
+        recurrence = method.recurrence() or Linearized(method, problem.start).recurrence
+    except NoRate as refusal:
+        return Record(dataset, problem, refusal=str(refusal))
     for name, values in zip(RECURRENCE_VARIABLES, recurrence, strict=True):
         dataset[name] = (dims, np.broadcast_to(values, np.shape(runs.steps)))
-    if shapes is not None:
-        dataset[SHAPES_VARIABLE] = (["unknown", "mode"], np.asarray(shapes))
-    return dataset
+    modes, shapes = modes_under(problem, method.preconditioner())
+    if modes is not None:
+        for name, values in zip(MODE_VARIABLES, modes, strict=True):
+            dataset[name] = (["mode"] * np.ndim(values), np.asarray(values))
+        if shapes is not None:
+            dataset[SHAPES_VARIABLE] = (["unknown", "mode"], np.asarray(shapes))
+    return Record(dataset, problem, method)
 
 
 class _Lookup:

@@ -16,7 +16,7 @@ from jaxgd.theory.rates import roots
 from jaxgd.theory.trajectory import errors_after, next_state, state_after, weight_at
 
 _SAFETY = 4
-_SETTLED = 0.1  # the most that a settled measurement may be off by, as a share of |1 − ρ|
+SETTLED = 0.1  # the most that a settled measurement may be off by, as a share of |1 − ρ|
 
 
 class Facts(NamedTuple):
@@ -146,22 +146,35 @@ def _rate_slack(run: Facts, rate: Array) -> Array:
     least = least if shapes is None else jnp.zeros_like(least)
     choices = [exact.best(level, leeway) for level in (least, noise) for leeway in (0.5, 2)]
     choices += list(jax.vmap(Fit.best, (0, None))(fits, noise))
+    return settled_slack(fits, jnp.stack(choices), rate, window, noise, modes.epsilon)
+
+
+def settled_slack(
+    fits: Fit, choices: Array, rate: Array, window: Array, noise: Array, epsilon: Any
+) -> Array:
+    """How far from `rate` a measurement may be, if any of `fits` may have been made and any
+    estimate in `choices` believed. Infinite if that is too far to call it settled."""
+    size = trees.norm(window[0])
     errors = abs(jnp.stack(fits.estimates) - rate).max(axis=1)
-    slack = _SAFETY * (errors[jnp.stack(choices)].max() + noise / size)
-    limit = jnp.where(modes.epsilon > 1e-10, 1e16, 1e140)  # leaves room for squares
+    slack = _SAFETY * (errors[choices].max() + noise / size)
+    widest = 1e140 if window.dtype == np.float64 else 1e16  # leaves room for squares
+    limit = jnp.where(epsilon > 1e-10, 1e16, widest)
     usable = (size > 100 * noise) & (trees.max_abs(window) < limit) & (size > 1e5 / limit)
-    return jnp.where(
-        usable & (slack < jnp.maximum(_SETTLED * abs(1 - rate), 1e-12)), slack, jnp.inf
-    )
+    return jnp.where(usable & (slack < jnp.maximum(SETTLED * abs(1 - rate), 1e-12)), slack, jnp.inf)
+
+
+def nudged_factors(recurrence: Recurrence, eigenvalues: Array, epsilon: Any) -> tuple[Array, Array]:
+    """Each mode's factor, and the most that rounding the hyperparameters can make of it."""
+    _, _, discriminant, factors = roots(recurrence, eigenvalues)
+    nudge = 16 * epsilon * (1 + abs(recurrence.gain * eigenvalues))
+    return factors, factors + nudge / (jnp.sqrt(abs(discriminant)) + jnp.sqrt(nudge))
 
 
 def _expect(run: Facts) -> Expectation:
     modes, recurrence = run[:2]
-    _, _, discriminant, factors = roots(recurrence, modes.eigenvalues)
+    factors, nudged = nudged_factors(recurrence, modes.eigenvalues, modes.epsilon)
     present = modes.gradient != 0
     rate = jnp.max(jnp.where(present, factors, 0))
-    nudge = 16 * modes.epsilon * (1 + abs(recurrence.gain * modes.eigenvalues))
-    nudged = factors + nudge / (jnp.sqrt(abs(discriminant)) + jnp.sqrt(nudge))
     rounding = jnp.max(jnp.where(present, nudged, 0)) - rate
     # Rounding may seed an absent mode that then outgrows the rest.
     overtaken = modes.coupled & (jnp.max(factors) > jnp.maximum(rate, 1))

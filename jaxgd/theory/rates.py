@@ -11,8 +11,10 @@ import numpy as np
 
 from jaxgd import checks
 from jaxgd.methods.base import Method, Recurrence
+from jaxgd.methods.optax_bridge import as_method
 from jaxgd.problems.base import Problem
 from jaxgd.problems.quadratic import ConstantHessian
+from jaxgd.theory.linearization import Linearized, declared_recurrence
 from jaxgd.theory.spectra import spectrum
 from jaxgd.trees import Params, Scalar
 
@@ -22,12 +24,15 @@ def namespace(*values: Any) -> Any:
 
 
 def recurrence_of(method: Any) -> Recurrence:
-    recurrence = method.recurrence() if isinstance(method, Method) else None
-    if recurrence is None:
-        raise ValueError(
-            f"no rate can be predicted for this {type(method).__name__}: it declares no fixed "
-            "linear recurrence (a schedule or a line search has none)"
-        )
+    """The method's closed form: as declared, or else derived from its step."""
+    recurrence = declared_recurrence(method) or Linearized(method).recurrence
+    if declared_recurrence(method) is None and not checks.is_traced(recurrence):
+        if np.isnan(recurrence.gain):
+            raise ValueError(
+                "this method is linear, but not a two-term recurrence in the gradient: "
+                "only predict_rate and mode_factors apply to it"
+            )
+        return Recurrence(*map(float, recurrence))
     return recurrence
 
 
@@ -73,29 +78,56 @@ def larger_root(s: Any, p: Any, discriminant: Any) -> Any:
     return xp.where(paired, root, xp.where(p == 0, abs(s), (abs(s) + xp.where(real, root, 0)) / 2))
 
 
-def mode_factors(method: Method, eigenvalues: Any) -> Any:
-    """By how much each eigenmode shrinks per step, in the long run."""
-    return roots(recurrence_of(method), as_eigenvalues(eigenvalues)).larger
+def mode_factors(method: Any, eigenvalues: Any, *, like: Params = None) -> Any:
+    """By how much each eigenmode shrinks per step, in the long run.
+
+    `like` gives parameters to a method that needs a certain structure, such as a masked one.
+    """
+    eigenvalues = as_eigenvalues(eigenvalues)
+    if (recurrence := declared_recurrence(method)) is not None:
+        return roots(recurrence, eigenvalues).larger
+    linear = Linearized(method, like)
+    recurrence = linear.recurrence
+    factors, fits = roots(recurrence, eigenvalues).larger, ~jnp.isnan(recurrence.gain)
+    if not checks.is_traced(fits) and fits:
+        return factors
+    general = linear.factors(eigenvalues)
+    return namespace(factors, general).where(fits, factors, general)[()]
 
 
-def predict_rate(method: Method, eigenvalues: Any, *, at: Params = None) -> Any:
+def predict_rate(method: Any, eigenvalues: Any, *, at: Params = None) -> Any:
     """The asymptotic contraction factor ρ on a quadratic with these Hessian eigenvalues.
 
-    Only the least and the greatest matter. Works under `jit`, `vmap` and `grad`.
+    Works under `jit`, `vmap` and `grad`. For an optax transformation, or a method that declares
+    no `recurrence`, the prediction is derived from its own step.
 
     Given a problem in place of the eigenvalues, it takes those of its Hessian, with the method's
     preconditioner. At a minimiser `at` of a function that is not quadratic, that is the local rate.
 
-    >>> import jaxgd
+    Raises:
+        ValueError: with the reason, if there is no fixed linear rate, as for Adam or a schedule.
+
+    >>> import jaxgd, optax
     >>> print(f"{jaxgd.predict_rate(jaxgd.gd(0.4), [1, 4]):.3f}")
     0.600
+    >>> print(f"{jaxgd.predict_rate(optax.sgd(0.4, momentum=0.25), [1, 4]):.3f}")
+    0.500
     """
-    if isinstance(eigenvalues, Problem):
-        recurrence_of(method)
-        if at is None and not isinstance(eigenvalues, ConstantHessian):
-            raise ValueError("at is needed: the rate depends on the Hessian at the minimiser")
-        eigenvalues = spectrum(eigenvalues, at, preconditioner=method.preconditioner()).eigenvalues
-    return mode_factors(method, eigenvalues).max()
+    if not isinstance(eigenvalues, Problem):
+        return mode_factors(method, eigenvalues).max()
+    problem, method = eigenvalues, as_method(method)
+    mode_factors(method, 1.0, like=problem.start)  # refuse before paying for a spectrum
+    if at is None and not isinstance(problem, ConstantHessian):
+        raise ValueError("at is needed: the rate depends on the Hessian at the minimiser")
+    found = spectrum(problem, at, preconditioner=method.preconditioner())
+    if not checks.is_traced(found) and not found.converged:
+        raise ValueError(
+            f"the Hessian's spectrum did not converge: its ends are {found.min:.3g} ± "
+            f"{found.min_error:.1g} and {found.max:.3g} ± {found.max_error:.1g}"
+        )
+    ends = jnp.where(found.converged, jnp.stack([found.min, found.max]), jnp.nan)
+    eigenvalues = ends if found.eigenvalues is None else found.eigenvalues
+    return mode_factors(method, eigenvalues, like=problem.start).max()
 
 
 def tuned(constructor: Any, mu: Scalar, L: Scalar, **options: Any) -> Any:
@@ -136,6 +168,10 @@ def max_stable_step(method: Any, L: Scalar) -> Any:
     0.75
     """
     L = checks.at_least("L", L, 0, strictly=True)
+    if not hasattr(method, "step_size"):
+        raise TypeError(
+            "method has no step_size; its own step is stable up to max_stable_curvature(method)"
+        )
     return max_stable_curvature(method) * method.step_size / L
 
 
