@@ -45,7 +45,9 @@ def landmarks(runs: xr.Dataset, along: str = "step_size") -> xr.Dataset:
             present.min("mode"),
             present.max("mode"),
         )
-        predicted = xr.apply_ufunc(_predicted, *xr.broadcast(*inputs), output_core_dims=[[]] * 3)
+        predicted = xr.apply_ufunc(
+            predicted_marks, *xr.broadcast(*inputs), output_core_dims=[[]] * 3
+        )
         marks |= {
             f"predicted_{n}": v.drop_vars(along) for n, v in zip(names, predicted, strict=True)
         }
@@ -77,10 +79,10 @@ def _found(steps: np.ndarray, rates: np.ndarray) -> tuple[float, float, float]:
     return (ties[0] + ties[-1]) / 2, best, edge
 
 
-def _predicted(
+def predicted_marks(
     gain: np.ndarray, momentum: np.ndarray, lag: np.ndarray, mu: np.ndarray, L: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """`gain` and `lag` are those of a unit step."""
+    """The best step, its rate and the edge. `gain` and `lag` are those of a unit step."""
 
     def rate(step: np.ndarray) -> np.ndarray:
         recurrence = Recurrence(gain * step, momentum, lag * step)

@@ -1,0 +1,214 @@
+"""From a problem and a method's constructor to a ready method."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import xarray as xr
+
+from jaxgd import checks
+from jaxgd.preconditioners import Preconditioner
+from jaxgd.problems.base import Problem
+from jaxgd.problems.quadratic import ConstantHessian
+from jaxgd.solver.options import DEFAULT_MAX_STEPS
+from jaxgd.sweeps.sweep import sweep
+from jaxgd.theory.measurement import WINDOW
+from jaxgd.theory.spectra import Spectrum, spectrum
+from jaxgd.tuning.knobs import Knobs
+from jaxgd.tuning.selection import scores
+
+_DEFAULT_TOL = 1e-6
+_FIRST_BUDGET = 50
+_RESOLUTION = 0.004  # the final spacing of step sizes, relative
+_MOST_SLIDES = 6
+_HESSIAN_PRODUCT = 2  # gradients
+
+
+class Tuning(NamedTuple):
+    """The outcome of `search`.
+
+    Attributes:
+        method: ready to use.
+        settings: what its constructor was given; empty for a closed form.
+        score: its steps to converge, or its metric; None for a closed form, which runs nothing.
+        gradient_evaluations: what all the trial runs took, and two for each Hessian product.
+    """
+
+    method: Any
+    settings: dict[str, float]
+    score: float | None
+    gradient_evaluations: int
+
+
+class _Window(NamedTuple):
+    """Evenly spaced trials of a logarithm."""
+
+    centre: float
+    spacing: float
+    size: int
+    ceiling: float = np.inf
+
+    @property
+    def points(self) -> np.ndarray:
+        offsets = self.spacing * (np.arange(self.size) - (self.size - 1) / 2)
+        return np.minimum(self.centre + offsets, self.ceiling)
+
+    def is_end(self, point: float) -> bool:
+        inside = self.points[0] < point < self.points[-1]
+        return self.size > 1 and not inside and point < self.ceiling
+
+    def closer(self, point: float) -> "_Window":
+        """A window that reaches past the neighbours of `point`, since scores can be jagged."""
+        return self._replace(centre=point, spacing=3 * self.spacing / (self.size + 1))
+
+
+class _Trials:
+    """Sweeps of one size, so that they share their compiled code, and the best run so far."""
+
+    def __init__(
+        self, problem: Problem, knobs: Knobs, L: float, metric: Any, sign: int, options: Any
+    ) -> None:
+        self._problem, self._metric, self._sign, self._options = problem, metric, sign, options
+        reach = knobs.reach()
+
+        def settings(share: Any, friction: Any) -> tuple[Any, Any]:
+            return share * reach(1 - friction) / L, 1 - friction
+
+        self.settings = settings
+        self._build = lambda share, friction: knobs.build(*settings(share, friction))
+        self._limit = self._budget = options.pop("max_steps", None)
+        if self._limit is not None and metric == "steps":
+            self._budget = min(_FIRST_BUDGET, self._limit)
+        self.cost, self.evaluations = np.inf, 0
+        self.point: list[float] = []
+
+    def run(self, windows: list[_Window]) -> list[float] | None:
+        """Try the windows, and return the most promising point so far; None if all blew up."""
+        grid = {"share": np.exp(windows[0].points), "friction": np.exp(windows[1].points)}
+        runs = sweep(self._problem, self._build, grid, max_steps=self._budget, **self._options)
+        self.evaluations += int(
+            (runs.get("gradient_evaluations", runs["steps"] + 1) + WINDOW).sum()
+        )
+
+        def least(cost: xr.DataArray) -> list[float]:
+            place = np.unravel_index(np.nanargmin(cost.values), cost.shape)
+            return [float(w.points[i]) for w, i in zip(windows, place, strict=True)]
+
+        cost = self._sign * scores(runs, self._metric)
+        if cost.min() < self.cost:
+            self.cost, self.point = float(cost.min()), least(cost)
+            if self._metric == "steps":  # a run that takes longer has lost
+                self._budget = int(self.cost)
+        value = scores(runs, "value")
+        return self.point or (None if value.isnull().all() else least(value))
+
+    def lengthen(self) -> bool:
+        """Allow more steps, if no run has converged yet and the user's budget has room."""
+        if self.point or self._budget == self._limit:
+            return False
+        self._budget = min(3 * self._budget, self._limit)
+        return True
+
+
+def _zoom(trials: _Trials, windows: list[_Window]) -> None:
+    slides = _MOST_SLIDES
+    while True:
+        step, friction = windows
+        point = trials.run(windows) or [step.points[0] - step.spacing * 6, friction.centre]
+        pairs = list(zip(windows, point, strict=True))
+        slide = slides > 0 and any(w.is_end(p) for w, p in pairs)
+        if trials.lengthen() or slide:
+            windows = [w._replace(centre=p) if w.is_end(p) else w for w, p in pairs]
+            slides -= slide
+        elif step.spacing > (_RESOLUTION if trials.point else 0.1):
+            windows, slides = [w.closer(p) for w, p in pairs], 0
+        else:
+            return
+
+
+def search(
+    problem: Problem,
+    constructor: Callable[..., Any],
+    *,
+    metric: str | None = None,
+    maximize: bool = False,
+    **options: Any,
+) -> Tuning:
+    """`tune`, with the settings that it found, their score, and what finding them cost."""
+    if not isinstance(problem, Problem):
+        raise TypeError(f"problem must be a jaxgd problem, such as an objective, not {problem!r}")
+    knobs = Knobs(constructor, problem)
+    options = {name: value for name, value in options.items() if value is not None}
+    has_goal = bool(options.keys() & {"tol", "atol", "until", "steps"})
+    wants_formula = isinstance(problem, ConstantHessian) and not has_goal and metric is None
+    found = _curvatures(problem, knobs.preconditioner(), wants_formula)
+    spent, L = _HESSIAN_PRODUCT * int(found.products), float(max(found.max, -found.min))
+    if not np.isfinite(L):
+        raise ValueError("the Hessian at the start is not finite: check x0 and the data")
+    mu = _least_curvature(found) if wants_formula else 0
+    if mu > 0 and (method := knobs.closed_form(mu, L + float(found.max_error))) is not None:
+        return Tuning(method, {}, None, spent)
+
+    knobs.require_a_step()
+    metric = metric or ("value" if "steps" in options else "steps")
+    options = {"metrics": ["gradient_evaluations"], "progress": False} | options
+    if "steps" not in options:
+        limit = options.get("max_steps", DEFAULT_MAX_STEPS)
+        options["max_steps"] = checks.whole_number("max_steps", limit, 0)
+        options |= {} if has_goal else {"tol": _DEFAULT_TOL}
+    trials = _Trials(problem, knobs, L or 1.0, metric, -1 if maximize else 1, options)
+    friction = _Window(np.log(0.1), np.log(2.5), 6, 0) if knobs.has_momentum else _Window(0, 1, 1)
+    _zoom(trials, [_Window(0.0, 0.4, 14), friction])
+    if not trials.point:
+        raise ValueError(
+            f"no step size that was tried gives a run that qualifies by {metric}: raise "
+            "max_steps, loosen the tolerance, or ask for the least value after steps="
+        )
+    step, momentum = map(float, trials.settings(*np.exp(trials.point)))
+    score = -trials.cost if maximize else trials.cost
+    spent += trials.evaluations
+    return Tuning(knobs.build(step, momentum), knobs.settings(step, momentum), score, spent)
+
+
+def _curvatures(problem: Problem, M: Preconditioner | None, precise: bool) -> Spectrum:
+    if precise or isinstance(problem, ConstantHessian):
+        return spectrum(problem, preconditioner=M, which="both" if precise else "max")
+    exact = None if M is not None and not M.is_diagonal else False
+    return spectrum(problem, preconditioner=M, which="max", exact=exact, tol=0.2)
+
+
+def _least_curvature(found: Spectrum) -> float:
+    """The least eigenvalue that is not zero, since flat directions need no step; 0 if unknown."""
+    eigenvalues = np.asarray([found.min] if found.eigenvalues is None else found.eigenvalues)
+    curved = eigenvalues[abs(eigenvalues) > found.min_error]
+    return float(curved[0]) if found.converged and curved.size else 0.0
+
+
+def tune(
+    problem: Problem,
+    constructor: Callable[..., Any],
+    *,
+    metric: str | None = None,
+    maximize: bool = False,
+    **options: Any,
+) -> Any:
+    """The method that `constructor` makes with the best step size for this problem.
+
+    On a quadratic, given no goal, it is the one with the best asymptotic rate, in closed form.
+    Otherwise small sweeps start around the edge of stability that the Hessian at the start
+    predicts, and close in on the best run. A trial ends as soon as it diverges or falls behind.
+
+    Args:
+        problem: any problem.
+        constructor: takes a step size, as `jaxgd.gd` and `optax.adam` do. If it also needs a
+            `momentum`, that is tuned too.
+        metric: what to minimise: "steps" by default, or "value" if `steps` is given.
+        maximize: prefer the greatest.
+        **options: the goal, as for `sweep`: `tol` (1e-6 by default), `atol`, `until` and
+            `max_steps`, or `steps`; and `metrics` or `device`.
+
+    >>> import jaxgd
+    >>> jaxgd.tune(jaxgd.quadratic([1, 9], [1, 1]), jaxgd.heavy_ball)
+    HeavyBall(step_size=0.25, momentum=0.25)
+    """
+    return search(problem, constructor, metric=metric, maximize=maximize, **options).method

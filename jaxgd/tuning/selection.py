@@ -1,0 +1,90 @@
+"""The winning setting of a sweep."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import xarray as xr
+
+from jaxgd.status import Status
+
+
+def default_metric(runs: xr.Dataset) -> str:
+    return "value" if "fixed_steps" in runs.attrs else "steps"
+
+
+def scores(runs: xr.Dataset, metric: str | xr.DataArray) -> xr.DataArray:
+    """The metric in every run, and NaN in those that failed."""
+    status = runs["status"]
+    if isinstance(metric, str):
+        if metric not in runs.data_vars:
+            choices = [str(name) for name, v in runs.data_vars.items() if v.dims == status.dims]
+            raise ValueError(f"metric: runs has no {metric!r}, only {', '.join(choices)}")
+        metric = runs[metric]
+    if extra := [dim for dim in metric.dims if dim not in status.dims]:
+        raise ValueError(f"metric must be one number a run, but it varies along {extra[0]!r}")
+    sound = status == Status.CONVERGED if metric.name == "steps" else status < Status.DIVERGED
+    return metric.where(sound & np.isfinite(metric))
+
+
+def best(
+    runs: xr.Dataset,
+    metric: str | xr.DataArray | None = None,
+    *,
+    maximize: bool = False,
+    per: str | Sequence[str] = (),
+    over: str | Sequence[str] | None = None,
+) -> xr.Dataset:
+    """The runs of the setting with the best mean over seeds.
+
+    One failed seed disqualifies a setting. A run has failed if it diverged, met a NaN or has a
+    metric that is not finite; and for "steps", unless it converged.
+
+    Args:
+        runs: from `sweep`, whole or in part.
+        metric: a variable's name, or an array over the grid. By default "steps", or "value" for
+            runs of a fixed length.
+        maximize: prefer the greatest, as for an accuracy.
+        per: axes to keep, with a winner for each of their values; NaN where there is none.
+        over: the axes to average over, which are kept too; `seed` by default.
+
+    Returns:
+        That selection from `runs`. The winning settings are its coordinates; a tie goes to the
+        first in the grid.
+
+    >>> import jaxgd
+    >>> grid = {"kappa": [2.0, 10.0], "step_size": [0.5, 1.25, 1.75, 2.5], "dim": 2}
+    >>> runs = jaxgd.sweep(jaxgd.conditioned_quadratic, jaxgd.gd, grid, tol=1e-3)
+    >>> print(jaxgd.best(runs, per="kappa").step_size.values)
+    [1.25 1.75]
+    """
+    if not isinstance(runs, xr.Dataset) or "status" not in runs:
+        raise TypeError("runs must be a result of jaxgd.sweep, with its status")
+    axes = [str(dim) for dim in runs["status"].dims]
+    per = _axes("per", per, axes)
+    over = [n for n in axes if n == "seed" and n not in per] if over is None else over
+    over = _axes("over", over, [name for name in axes if name not in per])
+    contest = [name for name in axes if name not in (*per, *over)]
+
+    found = scores(runs, default_metric(runs) if metric is None else metric)
+    cost = (-1 if maximize else 1) * found.mean(over, skipna=False)
+    if cost.isnull().all():
+        codes, counts = np.unique(runs["status"].fillna(-1), return_counts=True)
+        ended = [f"{n} {Status(c).name}" for c, n in zip(codes, counts, strict=True) if c >= 0]
+        raise ValueError(
+            f"no setting qualifies by {found.name or 'this metric'}: each has a run that failed "
+            f"({', '.join(ended) or 'there are no runs'})"
+        )
+    winners = runs.isel(cost.fillna(np.inf).argmin(contest)) if contest else runs
+    qualified = cost.notnull().any(contest)
+    if qualified.all():
+        return winners
+    return winners.where(qualified).assign_coords(
+        {name: winners[name].variable.where(qualified.variable) for name in contest}
+    )
+
+
+def _axes(argument: str, names: str | Sequence[str], axes: list[str]) -> list[str]:
+    names = [names] if isinstance(names, str) else list(names)
+    if unknown := [name for name in names if name not in axes]:
+        raise ValueError(f"{argument}: {unknown[0]!r} is not among the axes {axes}")
+    return names
