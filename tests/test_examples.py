@@ -112,3 +112,34 @@ def test_entropic(run):
     assert (example.limits.status == jaxgd.Status.CONVERGED).all()
     assert example.gaps[0] > 0
     assert (np.diff(example.gaps) > 0).all()
+
+
+def test_digits_models(run):
+    accuracy = run("digits_models").accuracy
+    assert accuracy["Flax"] > 0.95 and accuracy["Equinox"] > 0.95
+
+
+def test_digits_rates(run):
+    example = run("digits_rates")
+    runs, winners = example.runs, example.winners
+    assert runs.steps.shape == (3, 1000)
+    assert_allclose(winners.validation_loss, np.nanmin(runs.validation_loss, axis=1))
+    assert (winners.validation_loss < np.log(10) / 3).all()
+    assert 1 / 3 < winners.step_size.sel(optimizer="gradient descent") / float(example.edge) < 3
+
+
+def test_own_method(run):
+    example = run("own_method")
+    assert example.report.checked == example.report.self_derived == 1600
+    # The edge is where −1 is a root: αλ = 2(1 + β)/(1 + β − 2νβ), with ν the blend.
+    L = np.linalg.norm(example.images, 2) ** 2 / len(example.images) + example.runs.l2
+    marks = jaxgd.landmarks(example.runs)
+    assert_allclose(marks.predicted_edge * L, 3.8 / 0.64)
+    assert_allclose(marks.edge * L, 3.8 / 0.64, rtol=0.01)
+
+
+def test_sharpness(run):
+    runs = run("sharpness").runs
+    share = runs.history_sharpness * runs.step_size / 2
+    assert share.notnull().all() and (share.isel(iteration=0) < 0.3).all()
+    assert_allclose(share.isel(iteration=slice(-10, None)), 1, atol=0.15)
