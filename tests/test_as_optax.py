@@ -102,7 +102,7 @@ def test_a_flax_model_follows_sgd_with_no_more_state(pair):
 def test_a_large_step_compiles_to_no_more_work_than_sgd(name):
     def cost(optimizer):
         state, batch = jax.eval_shape(lambda: models.large_model(optimizer))
-        assert optax.tree.size(state.params) > 1e7
+        assert sum(leaf.size for leaf in jax.tree.leaves(state.params)) > 1e7
         compiled = models.train_step.lower(state, *batch).compile()
         work, memory = compiled.cost_analysis(), compiled.memory_analysis()
         sizes = memory.temp_size_in_bytes, memory.argument_size_in_bytes
@@ -112,6 +112,7 @@ def test_a_large_step_compiles_to_no_more_work_than_sgd(name):
     assert (cost(method.as_optax()) <= 1.001 * cost(peer)).all()
 
 
+@pytest.mark.slow
 def test_flax_nnx():
     try:
         from flax import nnx  # noqa: PLC0415
@@ -135,6 +136,7 @@ def test_flax_nnx():
     assert_same(trained(polyak), trained(optax.polyak_sgd(1e9)))
 
 
+@pytest.mark.slow
 def test_equinox():
     def error(model):
         return jnp.mean((jax.vmap(model)(X) - Y) ** 2)

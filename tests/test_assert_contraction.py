@@ -159,7 +159,7 @@ def test_a_claim_about_a_function_without_theory():
         assert_contraction(solution, at_most=0.68)
 
 
-@pytest.mark.parametrize("x64", [True, False])
+@pytest.mark.parametrize("x64", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_a_sweep_of_a_foreign_optimizer(x64):
     grid = {
         "kappa": np.geomspace(2, 1e4, 8),

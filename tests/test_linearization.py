@@ -77,8 +77,9 @@ def decayed(rate, decay):
 
 
 def test_weight_decay_shifts_the_eigenvalues():
+    slope = jax.jit(jax.grad(lambda d: predict_rate(decayed(0.1, d), [1, 5])))(2.0)
     assert predict_rate(decayed(0.1, 2.0), [1, 5]) == pytest.approx(0.7)
-    assert jax.grad(lambda d: predict_rate(decayed(0.1, d), [1, 5]))(2.0) == pytest.approx(-0.1)
+    assert slope == pytest.approx(-0.1)
     with pytest.raises(ValueError, match="not a two-term recurrence"):
         theory.forecast_steps(decayed(0.1, 2.0), [1, 5], 1e-3)
 
@@ -117,6 +118,7 @@ def test_methods_built_under_jit_and_vmap():
     assert jax.grad(lambda a: predict_rate(optax.sgd(a), [2, 5]))(0.1) == pytest.approx(-2)
 
 
+@pytest.mark.slow
 def test_an_optimizer_that_tells_parameters_apart():
     def split(rate):
         return optax.multi_transform({0: optax.sgd(0.1), 1: optax.sgd(rate)}, {"a": 0, "b": 1})
@@ -128,6 +130,7 @@ def test_an_optimizer_that_tells_parameters_apart():
         predict_rate(split(0.2), problem, at=x)
 
 
+@pytest.mark.slow
 def test_a_large_problem_needs_a_converged_spectrum():
     def problem(kappa):
         weights = np.geomspace(1 / kappa, 1, 3000)

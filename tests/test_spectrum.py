@@ -98,6 +98,7 @@ def test_complex_and_other_leaves(exact):
     assert not spectrum(loss, x | {"z": 1j, "n": np.nan}, exact=exact).converged
 
 
+@pytest.mark.slow
 def test_a_large_preconditioned_matrix():
     size, scales = 3000, scipy.sparse.diags(np.geomspace(1, 1e3, 3000))
     A = scipy.sparse.diags([-1.0, 4.0, -1.0], [-1, 0, 1], (size, size))
@@ -118,6 +119,7 @@ def test_a_million_parameters_in_bounded_memory():
     assert found.converged and found.max == pytest.approx(truth, rel=1e-9)
 
 
+@pytest.mark.slow
 def test_sharpness_along_the_runs_of_a_sweep():
     problem = jaxgd.objective(lambda x: jnp.sum(x**4) / 12, [1.0, -2.0, 0.5])
     runs = jaxgd.sweep(
