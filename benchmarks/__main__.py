@@ -6,12 +6,13 @@ import platform
 
 import jax
 
-from benchmarks import methods, sweeps, workloads
+from benchmarks import methods, models, sweeps, workloads
 
 SUITES = {
     "sweeps": (sweeps.HEADER, lambda: sweeps.rows(workloads.MAIN)),
     "sizes": (sweeps.HEADER, lambda: sweeps.rows(workloads.OTHER_SIZES)),
     "methods": (methods.HEADER, methods.rows),
+    "models": (models.HEADER, models.rows),
 }
 
 

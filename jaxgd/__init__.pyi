@@ -1,6 +1,7 @@
 from . import plot as plot
 from . import sets as sets
 from . import theory as theory
+from . import tuning as tuning
 from .methods.base import Method as Method
 from .methods.base import Recurrence as Recurrence
 from .methods.base import Step as Step
@@ -43,5 +44,8 @@ from .testing import assert_descent_lemma as assert_descent_lemma
 from .testing import assert_smooth as assert_smooth
 from .theory import predict_rate as predict_rate
 from .theory import tuned as tuned
+from .theory.spectra import sharpness as sharpness
 from .theory.spectra import spectrum as spectrum
+from .tuning import best as best
 from .tuning import landmarks as landmarks
+from .tuning import tune as tune

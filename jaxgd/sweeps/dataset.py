@@ -24,12 +24,14 @@ RECURRENCE_VARIABLES = Recurrence(
     "recurrence_gain", "recurrence_momentum", "recurrence_lag", "recurrence_chebyshev"
 )
 SHAPES_VARIABLE = "mode_shapes"
+DERIVED_VARIABLE = "self_derived"
 _OWN_NAMES = (
     *MEASURED,
     "predicted_rate",
     *MODE_VARIABLES,
     *RECURRENCE_VARIABLES,
     SHAPES_VARIABLE,
+    DERIVED_VARIABLE,
     "mode",
     "unknown",
     "iteration",
