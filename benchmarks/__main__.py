@@ -6,7 +6,16 @@ import platform
 
 import jax
 
-from benchmarks import accelerator, diagnosis, functions, methods, scaling, sweeps, workloads
+from benchmarks import (
+    accelerator,
+    diagnosis,
+    functions,
+    methods,
+    models,
+    scaling,
+    sweeps,
+    workloads,
+)
 
 SUITES = {
     "sweeps": (sweeps.HEADER, lambda: sweeps.rows(workloads.MAIN)),
@@ -16,6 +25,7 @@ SUITES = {
     "accelerator": (accelerator.HEADER, accelerator.rows),
     "methods": (methods.HEADER, methods.rows),
     "diagnosis": (diagnosis.HEADER, diagnosis.rows),
+    "models": (models.HEADER, models.rows),
 }
 
 

@@ -14,7 +14,7 @@ from rich.console import Console, RenderableType
 
 from jaxgd.cli.arguments import Exit
 from jaxgd.diagnosis.wording import printable
-from jaxgd.sweeps.sweep import find_device
+from jaxgd.sweeps.hosts import find_host
 
 
 class Outcome(NamedTuple):
@@ -24,7 +24,7 @@ class Outcome(NamedTuple):
 
 
 def run(command: Callable[[argparse.Namespace], Outcome], options: argparse.Namespace) -> int:
-    device = find_device(options.device)
+    device = find_host(options.device).devices[0]
     options.device = device.platform
     options.dtype = options.dtype or ("float32" if device.platform == "tpu" else "float64")
     with jax.enable_x64(options.dtype == "float64"), jax.default_device(device):

@@ -76,7 +76,7 @@ def _of_large(problem: Problem) -> Survey:
     ends = spectrum(problem)
     least = min(float(ends.min), 0) if np.isinf(ends.kappa) else float(ends.min)
     found = Survey(np.array([least, ends.max], float))
-    if getattr(ends, "converged", True):
+    if ends.converged:
         return found
     message = "The extreme eigenvalues have not settled, so κ may be greater than shown."
     return found._replace(obstacle=Finding("unsolved", (), message))

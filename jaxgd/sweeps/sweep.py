@@ -34,10 +34,6 @@ _SOLVED_PROBLEM = _PROBLEM._replace(check=lambda problem: _as_problem(problem).w
 _METHOD = Role("method", is_method, as_method)
 
 
-def find_device(device: Any) -> Any:
-    return find_host(device).devices[0]
-
-
 def sweep(
     problem: Any,
     method: Any,
