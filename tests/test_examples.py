@@ -128,6 +128,16 @@ def test_digits_rates(run):
     assert 1 / 3 < winners.step_size.sel(optimizer="gradient descent") / float(example.edge) < 3
 
 
+def test_digits_regularised(run):
+    example = run("digits_regularised")
+    losses = example.runs.validation_loss.values
+    assert losses.shape == (8, 6, 5)
+    assert_allclose(example.winner.validation_loss.mean(), np.nanmin(losses.mean(axis=2)))
+    again = example.trained.metrics["validation_loss"]
+    assert_allclose(again, example.winner.validation_loss[0], rtol=1e-3)
+    assert example.accuracy > 0.95
+
+
 def test_own_method(run):
     example = run("own_method")
     assert example.report.checked == example.report.self_derived == 1600

@@ -171,6 +171,14 @@ def test_bad_options_are_named(options, message):
         objective(squares, np.zeros(3), **{"args": (X, NOISY), **options})
 
 
+@pytest.mark.slow
+def test_training_can_be_tuned_but_has_no_rate_to_check():
+    run = solve(regression(), jaxgd.tune(regression(), gd, steps=100), steps=100)
+    assert run.value < 1.05 * np.mean((X @ SOLUTION - NOISY) ** 2) / 2
+    with pytest.raises(AssertionError, match="nothing could be checked"):
+        jaxgd.assert_contraction(run)
+
+
 def test_training_needs_a_method():
     with pytest.raises(TypeError, match="no default method"):
         solve(regression())

@@ -10,6 +10,7 @@ import xarray as xr
 from jaxgd.methods.base import Method, Recurrence
 from jaxgd.methods.optax_bridge import as_method, is_method
 from jaxgd.problems.base import Problem
+from jaxgd.problems.training import Training
 from jaxgd.sweeps.dataset import RECURRENCE_VARIABLES
 from jaxgd.testing.records import Record, flat, grid_names
 from jaxgd.theory.expectation import Expectation
@@ -48,6 +49,9 @@ def add_replays(theory: Expectation, derived: np.ndarray, record: Record) -> str
     lacking = np.flatnonzero(np.isfinite(lengths).all(axis=1) & (theory.rate == np.inf))
     laws = [flat(runs[name], cells) for name in RECURRENCE_VARIABLES if name in runs]
     for problem, group in _built("problem", record.problem, cells, lacking):
+        if isinstance(problem, Training):
+            refusal = "a loss that changes from step to step has no rate"
+            continue
         for source, chosen in _built("method", record.method, cells, group):
             method = as_method(source)
             for cell in chosen:
