@@ -69,6 +69,10 @@ class Function(eqx.Module):
         """∇²f(x) as a matrix, over the entries of `trees.ravel_real`."""
         return trees.matrix_of(lambda v: self.hvp(x, v), x)
 
+    def rough_hessian(self, x: Params) -> Array:
+        """`hessian`, in single precision where that is faster."""
+        return self.hessian(x)
+
     def hessian_diagonal(self, x: Params) -> Params:
         """The diagonal of ∇²f(x). Without known structure it takes a product per entry."""
         vector, unravel = trees.ravel_real(x)

@@ -28,6 +28,7 @@ METHODS = {
     "barzilai_borwein": lambda a: gd(jaxgd.barzilai_borwein()),
     "lbfgs": lambda a: jaxgd.lbfgs(step_size=jaxgd.wolfe(curvature=a)),
     "bounded_lbfgs": lambda a: jaxgd.projected(jaxgd.lbfgs(), sets.box(a / 2, 3)),
+    "lagged_newton": lambda a: jaxgd.lagged_newton(1, jaxgd.wolfe(curvature=a)),
     "cg": lambda a: jaxgd.preconditioned(jaxgd.cg(), a),
     "fista": lambda a: jaxgd.proximal(jaxgd.fista(a), jaxgd.penalties.l1(0)),
     "projected": lambda a: jaxgd.projected(heavy_ball(a, 0.3), sets.ball(3)),

@@ -17,6 +17,25 @@ from jaxgd import trees
 from jaxgd.trees import matmul
 
 
+_SHORT = 32
+"""Rows up to this length are handled entry by entry, which XLA fuses, and batches well."""
+
+
+def _along(rows: Array, v: Array) -> Array:
+    return jnp.sum(rows * v[None, :], axis=1) if v.size <= _SHORT else matmul(rows, v)
+
+
+def _mix(weights: Array, rows: Array) -> Array:
+    short = rows.shape[1] <= _SHORT
+    return jnp.sum(weights[:, None] * rows, axis=0) if short else matmul(weights, rows)
+
+
+def _put(rows: Array, row: Array, slot: Array) -> Array:
+    if row.size <= _SHORT:
+        return jnp.where(jnp.arange(len(rows))[:, None] == slot, row[None, :], rows)
+    return lax.dynamic_update_index_in_dim(rows, row, slot, 0)
+
+
 class Secants(NamedTuple):
     steps: Array
     changes: Array
@@ -33,10 +52,10 @@ class Secants(NamedTuple):
 
     def times(self, grad: Array) -> Array:
         """H·grad."""
-        first = jnp.sum(self.inverse * matmul(self.steps, grad)[None, :], axis=1)
-        middle = self.guess * (grad - matmul(first, self.changes))
-        missing = self.bends * first - matmul(self.changes, middle)
-        return middle + matmul(jnp.sum(missing[:, None] * self.inverse, axis=0), self.steps)
+        first = _along(self.inverse, _along(self.steps, grad))
+        middle = self.guess * (grad - _mix(first, self.changes))
+        missing = self.bends * first - _along(self.changes, middle)
+        return middle + _mix(_mix(missing, self.inverse), self.steps)
 
     def updated(self, s: Array, y: Array, grad_size: Array) -> "Secants":
         """With the pair, if its curvature is positive. A first step moves no entry beyond 1."""
@@ -55,11 +74,11 @@ class Secants(NamedTuple):
         slot = lax.rem(self.count, jnp.int32(len(self.bends)))
         new = jnp.arange(len(self.bends)) == slot
         steps, changes = (
-            lax.dynamic_update_index_in_dim(rows, jnp.where(good, row, 0), slot, 0)
+            _put(rows, jnp.where(good, row, 0), slot)
             for rows, row in ((self.steps, s), (self.changes, y))
         )
         kept = jnp.where(new[:, None] | new[None, :], 0, self.inverse)
-        column = jnp.where(new, 1, -jnp.sum(kept * matmul(steps, y)[None, :], axis=1)) / bend
+        column = jnp.where(new, 1, -_along(kept, _along(steps, y))) / bend
         return Secants(
             steps,
             changes,

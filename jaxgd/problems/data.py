@@ -1,5 +1,6 @@
 """Users' arrays, checked and brought to one dtype. Concrete data stays on the host."""
 
+import math
 from typing import Any
 
 import jax
@@ -10,6 +11,8 @@ from jax.experimental import sparse as jax_sparse
 
 from jaxgd import checks
 from jaxgd.problems.matrices import Dense, Diagonal, Matrix, Sparse
+
+_ALIGNMENT = 64
 
 
 def common_dtype(*arrays: Any) -> np.dtype:
@@ -67,6 +70,12 @@ def real_matrix(name: str, data: Any, dtype: np.dtype) -> Any:
     return scipy.sparse.coo_array((values, matrix.coords), matrix.shape)
 
 
+def dense_if_faster(matrix: Any) -> Any:
+    """A sparse product costs about ten times as much for each entry that it stores."""
+    full = scipy.sparse.issparse(matrix) and 10 * matrix.nnz > math.prod(matrix.shape)
+    return matrix.toarray() if full else matrix
+
+
 def on_device(matrix: Any) -> Matrix:
     """The result of `real_matrix`, ready to multiply. A vector is a diagonal."""
     if scipy.sparse.issparse(matrix):
@@ -78,4 +87,10 @@ def on_device(matrix: Any) -> Matrix:
 
 def own_copy(array: Any) -> jax.Array:
     """JAX may share memory with a NumPy array, whose owner may go on to change it."""
-    return jnp.asarray(array.copy() if isinstance(array, np.ndarray) else array)
+    if not isinstance(array, np.ndarray):
+        return jnp.asarray(array)
+    # XLA adopts memory that is aligned like its own, and would copy any other a second time.
+    space = np.empty(array.nbytes + _ALIGNMENT, np.uint8)
+    copy = np.ndarray(array.shape, array.dtype, space, -space.ctypes.data % _ALIGNMENT)
+    copy[...] = array
+    return jax.device_put(copy)

@@ -127,7 +127,7 @@ def design_matrix(X: Any, dtype: np.dtype, intercept: bool) -> Any:
 def ridge_weights(l2: Scalar, dim: int, dtype: np.dtype, intercept: bool) -> Array:
     """The penalty on each unknown."""
     penalised = (np.arange(dim) < dim - intercept).astype(dtype)
-    return jnp.asarray((checks.at_least("l2", l2, 0) * penalised).astype(dtype))
+    return data.own_copy((checks.at_least("l2", l2, 0) * penalised).astype(dtype))
 
 
 def least_squares(
@@ -160,8 +160,8 @@ def least_squares(
     return LeastSquares(
         matrix=data.on_device((X / rows**0.5).astype(dtype)),
         x0=start_vector("x0", x0, dim, dtype),
-        target=jnp.asarray((y / rows**0.5).astype(dtype)),
-        floor=jnp.asarray(np.asarray(floor, dtype)),
+        target=data.own_copy((y / rows**0.5).astype(dtype)),
+        floor=data.own_copy(np.asarray(floor, dtype)),
         ridge=ridge_weights(l2, dim, dtype, intercept),
         start_given=x0 is not None,
         intercept=bool(intercept),

@@ -1,6 +1,7 @@
 """Logistic regression."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, ClassVar
 
 import jax
@@ -9,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxgd import checks, trees
-from jaxgd.krylov import Correction
+from jaxgd.krylov import Correction, conjugate_gradients
 from jaxgd.oracle import Evaluation
 from jaxgd.problems import data
 from jaxgd.problems.base import Attainment
@@ -45,8 +46,19 @@ class Logistic(VectorProblem):
         )
 
     def hessian(self, x: Array) -> Array:
-        X = self.matrix.dense()
-        return matmul(X.T, self._weights(x)[:, None] * X) + jnp.diag(self.ridge)
+        return self._hessian(x, x.dtype)
+
+    def rough_hessian(self, x: Array) -> Array:
+        return self._hessian(x, np.dtype(np.float32))
+
+    def _hessian(self, x: Array, dtype: np.dtype) -> Array:
+        rows = (jnp.sqrt(self._weights(x))[:, None] * self.matrix.dense()).astype(dtype)
+        return matmul(rows.T, rows) + jnp.diag(self.ridge.astype(dtype))
+
+    def correction(self, x: Array, grad: Array, radius: Scalar = jnp.inf) -> Correction:
+        """A residual r leaves an error of at most ‖r‖/l2, so the solve may stop early."""
+        rtol = jnp.where(radius < jnp.inf, self.ridge.min() * radius / (8 * trees.norm(grad)), 0)
+        return conjugate_gradients(partial(self.hvp, x), grad, trees.norm(x), radius, rtol)
 
     def hessian_diagonal(self, x: Array) -> Array:
         return self.matrix.column_squares(self._weights(x)) + self.ridge
@@ -85,7 +97,7 @@ def _signs(y: Any, rows: int, dtype: np.dtype) -> Array:
     if len(labels) != 2:
         shown = ", ".join(map(repr, labels[:4].tolist())) + ", ..." * (len(labels) > 4)
         raise ValueError(f"y must have exactly two labels, but it has {len(labels)}: {shown}")
-    return jnp.asarray(data.real_vector("y", np.where(y == labels[1], 1, -1), rows, dtype))
+    return data.own_copy(data.real_vector("y", np.where(y == labels[1], 1, -1), rows, dtype))
 
 
 def logistic(
@@ -109,7 +121,7 @@ def logistic(
     3.000
     """
     dtype = data.common_dtype(X, x0)
-    X = design_matrix(X, dtype, intercept)
+    X = design_matrix(data.dense_if_faster(X), dtype, intercept)
     rows, dim = X.shape
     return Logistic(
         x0=start_vector("x0", x0, dim, dtype),

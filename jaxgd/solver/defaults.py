@@ -4,24 +4,28 @@ from jaxgd import penalties, sets
 from jaxgd.methods.base import Method
 from jaxgd.methods.conjugate import ConjugateGradients
 from jaxgd.methods.fista import Fista
+from jaxgd.methods.lagged_newton import LaggedNewton
 from jaxgd.methods.lbfgs import LBFGS
 from jaxgd.methods.modifiers import Preconditioned
 from jaxgd.methods.newton import Newton
 from jaxgd.oracle import MAX_FACTORED_DIM
 from jaxgd.problems.base import Problem
+from jaxgd.problems.logistic import Logistic
 from jaxgd.problems.matrices import Operator
 from jaxgd.problems.quadratic import Quadratic
 from jaxgd.problems.vector import VectorProblem
 
 # Methods are immutable, and building one takes longer than a small solve.
 _LBFGS, _FISTA, _NEWTON, _CG = LBFGS(), Fista(), Newton(), ConjugateGradients()
-_JACOBI_CG = Preconditioned(_CG, "jacobi")
+_JACOBI_CG, _LAGGED_NEWTON = Preconditioned(_CG, "jacobi"), LaggedNewton()
 
 
 def default_method(problem: Problem, restriction: object = None) -> Method:
     """The best method for a problem, which is yet to be given its constraint or penalty."""
     if restriction is not None:
         return _LBFGS if isinstance(restriction, sets.Box | penalties.ElasticNet) else _FISTA
+    if isinstance(problem, Logistic) and problem.x0.size <= MAX_FACTORED_DIM:
+        return _LAGGED_NEWTON
     if isinstance(problem, Quadratic):
         if isinstance(problem.matrix, Operator):
             return _CG

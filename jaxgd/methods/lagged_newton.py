@@ -1,0 +1,103 @@
+"""Newton's method for a Hessian that costs many gradients."""
+
+from functools import partial
+from typing import Any, ClassVar, NamedTuple
+
+import equinox as eqx
+import jax.numpy as jnp
+import jax.scipy.linalg
+from jax import Array, lax
+
+from jaxgd import checks, trees
+from jaxgd.methods.base import Method, Step
+from jaxgd.methods.paths import Ray
+from jaxgd.methods.progress import Progress
+from jaxgd.methods.step_rules import StepSize, as_step_size, rule
+from jaxgd.methods.wolfe import Wolfe
+from jaxgd.oracle import Oracle
+from jaxgd.trees import Params, matmul
+
+
+class LaggedState(NamedTuple):
+    x: Array  # the last point and its gradient, flat
+    grad: Array
+    inverse: Array
+    due: Array  # the step that takes the next Hessian
+    progress: Progress
+    step_size: Any
+
+
+class LaggedNewton(Method):
+    """BFGS whose matrix is replaced by the inverse Hessian now and then, ever more seldom.
+
+    It is for convex functions of up to a few hundred unknowns. The updates mend what a Hessian
+    gets wrong, so one in single precision will do.
+
+    Attributes:
+        lag: the step that takes the first Hessian; the others are at twice the last, plus one.
+        step_size: a rule, which starts from its `initial` at every step.
+
+    >>> import jaxgd
+    >>> print(jaxgd.solve(jaxgd.quadratic([2, 5], [4, -5]), jaxgd.lagged_newton()).x.round(3))
+    [ 2. -1.]
+    """
+
+    lag: int = eqx.field(
+        default=2, static=True, converter=partial(checks.whole_number, "lag", least=0)
+    )
+    step_size: StepSize = eqx.field(
+        default_factory=lambda: Wolfe(curvature=0.5), converter=as_step_size
+    )
+
+    has_linear_rate: ClassVar[bool] = False
+    own_geometry: ClassVar[bool] = True
+
+    def init(self, x: Params, oracle: Oracle) -> LaggedState:
+        flat, sizes = trees.flat(x), rule(self.step_size).init(x)
+        identity, progress = jnp.eye(flat.size, dtype=flat.dtype), Progress.start(flat.dtype)
+        return LaggedState(
+            flat, jnp.zeros_like(flat), identity, jnp.int32(self.lag), progress, sizes
+        )
+
+    def step(self, x: Params, state: LaggedState, oracle: Oracle) -> Step:
+        (flat, unravel), grad, sizes = (
+            trees.ravel_real(x),
+            trees.flat(oracle.grad),
+            rule(self.step_size),
+        )
+        fresh = state.progress.steps == state.due
+        inverse = lax.cond(
+            fresh,
+            lambda: _inverse(oracle.function.rough_hessian(x), state.inverse),
+            lambda: _bfgs(state.inverse, flat - state.x, grad - state.grad),
+        )
+        ray = Ray(x, unravel(matmul(inverse, grad)), oracle, demand=1e-4)
+        choice = sizes.choose(ray, sizes.init(x) if sizes.adaptive else state.step_size)
+        progress = state.progress.after(oracle.known_value, trees.max_abs(grad))
+        # A failed search may be the fault of the updates, so it is tried once more without.
+        lost = jnp.asarray(False) if choice.failed is None else choice.failed
+        due = jnp.where(lost, progress.steps, jnp.where(fresh, 2 * state.due + 1, state.due))
+        choice = choice._replace(failed=(lost & fresh) | progress.has_ended)
+        return choice.along(ray, LaggedState(flat, grad, inverse, due, progress, choice.state))
+
+
+def _inverse(hessian: Array, fallback: Array) -> Array:
+    """After scaling, and a shift that outweighs rounding. `fallback` if it is not definite."""
+    diagonal, identity = jnp.diag(hessian), jnp.eye(len(hessian), dtype=hessian.dtype)
+    scales = jnp.where(diagonal > 0, diagonal, diagonal.max()) ** -0.5
+    shift = 8 * len(hessian) ** 0.5 * trees.epsilon(hessian)
+    scaled = scales[:, None] * hessian * scales[None, :] + shift * identity
+    factor = lax.linalg.cholesky(scaled, symmetrize_input=False)
+    root = jax.scipy.linalg.solve_triangular(factor, jnp.diag(scales), lower=True)
+    root = root.astype(fallback.dtype)
+    return jnp.where(jnp.isfinite(root[-1, -1]), matmul(root.T, root), fallback)
+
+
+def _bfgs(inverse: Array, s: Array, y: Array) -> Array:
+    bend, guess = jnp.sum(s * y), matmul(inverse, y)
+    half = ((1 + jnp.sum(y * guess) / bend) / 2 * s - guess) / bend
+    half = jnp.where((bend > 0) & jnp.isfinite(half), half, 0)
+    return inverse + jnp.outer(half, s) + jnp.outer(s, half)
+
+
+lagged_newton = LaggedNewton
