@@ -1,7 +1,8 @@
 """Problems with a known answer, and how each library is asked to solve them.
 
 A contender takes a tolerance and returns x. It starts from the data as a user would hold it, so
-jaxgd's time includes building its problem. The JAX peers get dense data already on the device.
+jaxgd's time includes building its problem. The JAX peers get dense data already on the device,
+which the row "problem built" matches.
 """
 
 import os
@@ -52,12 +53,17 @@ def _jaxopt(fn: Any, x0: Any, tol: Any, *args: Any) -> Any:
     return jaxopt.LBFGS(fn, tol=tol, **{**_JAXOPT, "maxiter": _BUDGET // 10}).run(x0, *args).params
 
 
-def _optimistix(fn: Any, x0: Any, tol: Any, *args: Any) -> Any:
-    solver, options = optimistix.LBFGS(tol, tol), {"max_steps": _BUDGET // 10, "throw": False}
+def _optimistix(kind: Any, fn: Any, x0: Any, tol: Any, *args: Any) -> Any:
+    solver, options = kind(tol, tol), {"max_steps": _BUDGET // 10, "throw": False}
     return optimistix.minimise(lambda x, data: fn(x, *data), solver, x0, args, **options).value
 
 
-_JAX_LBFGS = {"optax": _optax, "jaxopt": _jaxopt, "optimistix": _optimistix}
+_JAX_LBFGS = {
+    "optax": _optax,
+    "jaxopt": _jaxopt,
+    "optimistix": partial(_optimistix, optimistix.LBFGS),
+    "optimistix BFGS": partial(_optimistix, optimistix.BFGS),
+}
 
 
 def _jax_peers(fn: Any, x0: Any, *args: Any) -> dict[str, Contender]:
@@ -86,7 +92,7 @@ def _logistic_loss(w: Any, X: Any, y: Any) -> Any:
 def logistic(name: str) -> Workload:
     """l2 = 1/N and no intercept."""
     X, y = _libsvm(name)
-    zero = np.zeros(X.shape[1])
+    zero, problem = np.zeros(X.shape[1]), jaxgd.logistic(X, y, l2=1 / len(y))
 
     def scikit(solver: str, data: Any, tol: float) -> np.ndarray:
         options = {"solver": solver, "tol": tol, "max_iter": _BUDGET, "fit_intercept": False}
@@ -99,6 +105,7 @@ def logistic(name: str) -> Workload:
 
     contenders = {
         "jaxgd": lambda _: jaxgd.solve(jaxgd.logistic(X, y, l2=1 / len(y))).x,
+        "jaxgd, problem built": lambda _: jaxgd.solve(problem).x,
         **_jax_peers(_logistic_loss, zero, X.toarray(), y),
         "SciPy": partial(_scipy, by_hand, zero),
         "scikit-learn newton-cholesky, dense": partial(scikit, "newton-cholesky", X.toarray()),
@@ -129,11 +136,11 @@ def lasso(rows: int, columns: int, correlation: float) -> Workload:
         )
         return solver.run(jnp.zeros(columns), weight).params
 
-    def ours(_: float) -> Any:
-        return jaxgd.solve(jaxgd.least_squares(X, y), penalty=jaxgd.penalties.l1(weight)).x
+    problem, penalty = jaxgd.least_squares(X, y), jaxgd.penalties.l1(weight)
 
     contenders = {
-        "jaxgd": ours,
+        "jaxgd": lambda _: jaxgd.solve(jaxgd.least_squares(X, y), penalty=penalty).x,
+        "jaxgd, problem built": lambda _: jaxgd.solve(problem, penalty=penalty).x,
         "jaxopt": lambda tol: fista(tol, *on_device),
         "scikit-learn": partial(scikit, False),
         "scikit-learn, Gram": partial(scikit, True),

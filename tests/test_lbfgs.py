@@ -29,6 +29,12 @@ def test_the_compact_form_is_the_bfgs_formula(spread):
     assert_allclose(memory.times(units), H @ units, rtol=1e-9)
 
 
+def test_a_long_run_forgets_and_still_converges():
+    solution = solve(mgh.loss("extended_rosenbrock"), lbfgs(3), x0=np.linspace(-2, 2, 40))
+    assert solution.status == Status.CONVERGED
+    assert_allclose(solution.x, 1, rtol=1e-9)
+
+
 def test_every_step_meets_the_strong_wolfe_conditions():
     method = lbfgs(step_size=jaxgd.wolfe(curvature=0.2))
     path = np.asarray(solve(rosenbrock, method, x0=[-1.2, 1], steps=15, history="x").history["x"])

@@ -13,7 +13,6 @@ from jaxgd.preconditioners import Preconditioner
 from jaxgd.sets import Constraint
 from jaxgd.trees import Params, Scalar
 
-
 _PROMISES = ("rotation_equivariant", "geometric_modes", "projects", "takes_penalty", "active_set")
 
 

@@ -85,7 +85,7 @@ class _Trial(NamedTuple):
     size: Array
     evaluation: Evaluation
     accepted: Array
-    count: Array
+    trials: Array
 
 
 class BarzilaiBorwein(StepRule):
@@ -127,7 +127,7 @@ class BarzilaiBorwein(StepRule):
             if oracle.unconditioned_grad is not None:
                 wanted = -1e-4 * trees.dot(here.grad, change)
             accepted = height(point, there.value) <= ceiling - wanted
-            return _Trial(last.size / 2, there, accepted, last.count + 1)
+            return _Trial(last.size / 2, there, accepted, last.trials + 1)
 
         def undecided(last: _Trial) -> Array:
             return ~last.accepted & (last.size > 0) & jnp.isfinite(ceiling + last.size)
@@ -136,7 +136,7 @@ class BarzilaiBorwein(StepRule):
         last = lax.while_loop(undecided, halve, first)
         size, there = trees.where(last.accepted, last[:2], (0 * size, first.evaluation))
         taken = LastStep(ray.trial(size)[1], ray.direction, size, values)
-        return Choice(size, taken, ~last.accepted, there, Trials(last.count, last.count))
+        return Choice(size, taken, ~last.accepted, there, Trials(last.trials, last.trials))
 
 
 adaptive = AdaptiveStep

@@ -11,7 +11,8 @@ from jax import Array, lax
 from jaxgd import checks, trees
 from jaxgd.methods.base import Method, Step
 from jaxgd.methods.paths import Ray
-from jaxgd.methods.progress import Progress
+from jaxgd.methods.patience import Patience
+from jaxgd.methods.secants import bfgs_update
 from jaxgd.methods.step_rules import StepSize, as_step_size, rule
 from jaxgd.methods.wolfe import Wolfe
 from jaxgd.oracle import Oracle
@@ -23,7 +24,7 @@ class LaggedState(NamedTuple):
     grad: Array
     inverse: Array
     due: Array  # the step that takes the next Hessian
-    progress: Progress
+    patience: Patience
     step_size: Any
 
 
@@ -54,9 +55,9 @@ class LaggedNewton(Method):
 
     def init(self, x: Params, oracle: Oracle) -> LaggedState:
         flat, sizes = trees.flat(x), rule(self.step_size).init(x)
-        identity, progress = jnp.eye(flat.size, dtype=flat.dtype), Progress.start(flat.dtype)
+        identity, patience = jnp.eye(flat.size, dtype=flat.dtype), Patience.start(flat.dtype)
         return LaggedState(
-            flat, jnp.zeros_like(flat), identity, jnp.int32(self.lag), progress, sizes
+            flat, jnp.zeros_like(flat), identity, jnp.int32(self.lag), patience, sizes
         )
 
     def step(self, x: Params, state: LaggedState, oracle: Oracle) -> Step:
@@ -65,20 +66,20 @@ class LaggedNewton(Method):
             trees.flat(oracle.grad),
             rule(self.step_size),
         )
-        fresh = state.progress.steps == state.due
+        fresh = state.patience.steps == state.due
         inverse = lax.cond(
             fresh,
             lambda: _inverse(oracle.function.rough_hessian(x), state.inverse),
-            lambda: _bfgs(state.inverse, flat - state.x, grad - state.grad),
+            lambda: bfgs_update(state.inverse, flat - state.x, grad - state.grad),
         )
         ray = Ray(x, unravel(matmul(inverse, grad)), oracle, demand=1e-4)
         choice = sizes.choose(ray, sizes.init(x) if sizes.adaptive else state.step_size)
-        progress = state.progress.after(oracle.known_value, trees.max_abs(grad))
+        patience = state.patience.after(oracle.known_value, trees.max_abs(grad))
         # A failed search may be the fault of the updates, so it is tried once more without.
         lost = jnp.asarray(False) if choice.failed is None else choice.failed
-        due = jnp.where(lost, progress.steps, jnp.where(fresh, 2 * state.due + 1, state.due))
-        choice = choice._replace(failed=(lost & fresh) | progress.has_ended)
-        return choice.along(ray, LaggedState(flat, grad, inverse, due, progress, choice.state))
+        due = jnp.where(lost, patience.steps, jnp.where(fresh, 2 * state.due + 1, state.due))
+        choice = choice._replace(failed=(lost & fresh) | patience.has_ended)
+        return choice.along(ray, LaggedState(flat, grad, inverse, due, patience, choice.state))
 
 
 def _inverse(hessian: Array, fallback: Array) -> Array:
@@ -91,13 +92,6 @@ def _inverse(hessian: Array, fallback: Array) -> Array:
     root = jax.scipy.linalg.solve_triangular(factor, jnp.diag(scales), lower=True)
     root = root.astype(fallback.dtype)
     return jnp.where(jnp.isfinite(root[-1, -1]), matmul(root.T, root), fallback)
-
-
-def _bfgs(inverse: Array, s: Array, y: Array) -> Array:
-    bend, guess = jnp.sum(s * y), matmul(inverse, y)
-    half = ((1 + jnp.sum(y * guess) / bend) / 2 * s - guess) / bend
-    half = jnp.where((bend > 0) & jnp.isfinite(half), half, 0)
-    return inverse + jnp.outer(half, s) + jnp.outer(s, half)
 
 
 lagged_newton = LaggedNewton

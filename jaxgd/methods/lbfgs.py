@@ -12,7 +12,7 @@ from jaxgd import checks, penalties, sets, trees
 from jaxgd.methods import secants
 from jaxgd.methods.base import Method, Step
 from jaxgd.methods.paths import Ray
-from jaxgd.methods.progress import Progress
+from jaxgd.methods.patience import Patience
 from jaxgd.methods.step_rules import StepSize, as_step_size, rule
 from jaxgd.methods.wolfe import Wolfe
 from jaxgd.oracle import Evaluation, Function, Oracle
@@ -22,9 +22,9 @@ from jaxgd.trees import Params
 class LBFGSState(NamedTuple):
     x: Array  # the last point and its gradient, flat
     grad: Array
-    free: Array | None  # the entries that no bound held there
-    secants: secants.Secants
-    progress: Progress
+    free: Array  # the entries that no bound held there
+    secants: secants.Secants | secants.Matrix
+    patience: Patience
     step_size: Any
 
 
@@ -36,7 +36,8 @@ class LBFGS(Method):
     a bound or to zero go there, and H acts on the others.
 
     Attributes:
-        memory: how many steps are remembered; each takes two vectors like x.
+        memory: how many steps are remembered; each takes two vectors like x. With no more
+            unknowns than that, the whole matrix is smaller, and the method is plain BFGS.
         step_size: a rule, which starts from its `initial` at every step.
 
     >>> import jaxgd
@@ -59,7 +60,7 @@ class LBFGS(Method):
             jnp.zeros_like(flat),
             jnp.ones(flat.shape, bool),
             secants.empty(self.memory, flat),
-            Progress.start(flat.dtype),
+            Patience.start(flat.dtype),
             rule(self.step_size).init(x),
         )
 
@@ -88,12 +89,12 @@ class LBFGS(Method):
 
         ray = Ray(x, unravel(direction), local, demand=1e-4)
         choice = sizes.choose(ray, sizes.init(x) if sizes.adaptive else state.step_size)
-        progress = state.progress.after(local.known_value, length)
+        patience = state.patience.after(local.known_value, length)
         # A failed search may be the fault of the memory, so it is tried once more without.
         lost = jnp.asarray(False) if choice.failed is None else choice.failed
-        choice = choice._replace(failed=(lost & (memory.count == 0)) | progress.has_ended)
+        choice = choice._replace(failed=(lost & (memory.pairs == 0)) | patience.has_ended)
         memory = memory.after_search(choice.size, lost)
-        step = choice.along(ray, LBFGSState(flat, grad, free, memory, progress, choice.state))
+        step = choice.along(ray, LBFGSState(flat, grad, free, memory, patience, choice.state))
         if isinstance(local.known_function, _Tilted) and step.evaluation is not None:
             return step._replace(
                 evaluation=local.known_function.add(-1, step.point, step.evaluation)

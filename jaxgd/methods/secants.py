@@ -11,11 +11,11 @@ The pairs correct a first guess. That is the usual multiple of the identity, unl
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxgd import trees
 from jaxgd.trees import matmul
-
 
 _SHORT = 32
 """Rows up to this length are handled entry by entry, which XLA fuses, and batches well."""
@@ -44,7 +44,7 @@ class Secants(NamedTuple):
     multiple: Array  # zero until there is a gradient to set it by
     diagonal: Array
     advantage: Array  # a running mean of the log of how much better the diagonal fits
-    count: Array
+    pairs: Array
 
     @property
     def guess(self) -> Array:
@@ -59,7 +59,7 @@ class Secants(NamedTuple):
 
     def updated(self, s: Array, y: Array, grad_size: Array) -> "Secants":
         """With the pair, if its curvature is positive. A first step moves no entry beyond 1."""
-        diagonal = jnp.where(self.count > 0, self.diagonal, self.multiple)
+        diagonal = jnp.where(self.pairs > 0, self.diagonal, self.multiple)
         gained, spent = diagonal * y * y, s * s / diagonal
         terms = [s * y, gained, spent, self.multiple * y * y, s * s / self.multiple]
         bend, gain, cost, plain_gain, plain_cost = jnp.stack(terms).sum(axis=1)
@@ -71,7 +71,7 @@ class Secants(NamedTuple):
             self.multiple > 0, self.multiple, 1 / jnp.where(grad_size > 0, grad_size, 1)
         )
 
-        slot = lax.rem(self.count, jnp.int32(len(self.bends)))
+        slot = lax.rem(self.pairs, jnp.int32(len(self.bends)))
         new = jnp.arange(len(self.bends)) == slot
         steps, changes = (
             _put(rows, jnp.where(good, row, 0), slot)
@@ -87,22 +87,58 @@ class Secants(NamedTuple):
             jnp.where(good, self.multiple * (bend / plain_gain), multiple),
             jnp.where(good, fitted, diagonal),
             jnp.where(good, 0.9 * self.advantage + 0.1 * advantage, self.advantage),
-            self.count + good,
+            self.pairs + good,
         )
 
     def after_search(self, size: Array, failed: Array) -> "Secants":
         """A failure empties the memory. While it is empty, the searches set the scale."""
-        multiple = self.multiple * jnp.where(self.count > 0, 1, size).astype(self.multiple.dtype)
+        multiple = self.multiple * jnp.where(self.pairs > 0, 1, size).astype(self.multiple.dtype)
         names = {
             "inverse": self.inverse,
             "multiple": multiple,
             "advantage": self.advantage,
-            "count": self.count,
+            "pairs": self.pairs,
         }
         return self._replace(**{name: jnp.where(failed, 0, a) for name, a in names.items()})
 
 
-def empty(memory: int, x: Array) -> Secants:
+def bfgs_update(inverse: Array, s: Array, y: Array) -> Array:
+    """The inverse Hessian changed to take y to s, if their curvature is positive."""
+    bend, guess = jnp.sum(s * y), _along(inverse, y)
+    half = ((1 + jnp.sum(y * guess) / bend) / 2 * s - guess) / bend
+    half = jnp.where((bend > 0) & jnp.isfinite(half), half, 0)
+    return inverse + jnp.outer(half, s) + jnp.outer(s, half)
+
+
+class Matrix(NamedTuple):
+    """Every pair at once, for so few unknowns that the matrix is smaller than the pairs."""
+
+    inverse: Array  # zero until there is a gradient to set its scale by
+    pairs: Array
+
+    @property
+    def guess(self) -> Array:
+        return jnp.sum(self.inverse * np.eye(len(self.inverse), dtype=self.inverse.dtype), axis=1)
+
+    def times(self, grad: Array) -> Array:
+        return _along(self.inverse, grad)
+
+    def updated(self, s: Array, y: Array, grad_size: Array) -> "Matrix":
+        fit = jnp.sum(s * y) / jnp.sum(y * self.times(y))
+        good = (fit > 0) & (fit < jnp.inf)
+        factor = jnp.where(good & (self.pairs == 0), fit, 1)
+        first = jnp.eye(s.size, dtype=s.dtype) / jnp.where(grad_size > 0, grad_size, 1)
+        inverse = jnp.where(self.inverse[0, 0] > 0, bfgs_update(factor * self.inverse, s, y), first)
+        return Matrix(inverse, self.pairs + good)
+
+    def after_search(self, size: Array, failed: Array) -> "Matrix":
+        factor = jnp.where(self.pairs > 0, 1, size).astype(self.inverse.dtype)
+        return Matrix(jnp.where(failed, 0, factor * self.inverse), jnp.where(failed, 0, self.pairs))
+
+
+def empty(memory: int, x: Array) -> Secants | Matrix:
     """No pairs, and room for `memory` of them."""
+    if x.size <= memory:
+        return Matrix(jnp.zeros((x.size, x.size), x.dtype), jnp.int32(0))
     rows, square = (jnp.zeros((memory, n), x.dtype) for n in (x.size, memory))
     return Secants(rows, rows, square, square[0], square[0, 0], rows[0], square[0, 0], jnp.int32(0))

@@ -93,4 +93,5 @@ def own_copy(array: Any) -> jax.Array:
     space = np.empty(array.nbytes + _ALIGNMENT, np.uint8)
     copy = np.ndarray(array.shape, array.dtype, space, -space.ctypes.data % _ALIGNMENT)
     copy[...] = array
-    return jax.device_put(copy)
+    with jax.ensure_compile_time_eval():
+        return jax.device_put(copy)

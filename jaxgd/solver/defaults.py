@@ -1,6 +1,8 @@
 """The method that `solve` picks."""
 
-from jaxgd import penalties, sets
+import numpy as np
+
+from jaxgd import checks, penalties, sets
 from jaxgd.methods.base import Method
 from jaxgd.methods.conjugate import ConjugateGradients
 from jaxgd.methods.fista import Fista
@@ -9,6 +11,7 @@ from jaxgd.methods.lbfgs import LBFGS
 from jaxgd.methods.modifiers import Preconditioned
 from jaxgd.methods.newton import Newton
 from jaxgd.oracle import MAX_FACTORED_DIM
+from jaxgd.preconditioners import Jacobi
 from jaxgd.problems.base import Problem
 from jaxgd.problems.logistic import Logistic
 from jaxgd.problems.matrices import Operator
@@ -17,7 +20,7 @@ from jaxgd.problems.vector import VectorProblem
 
 # Methods are immutable, and building one takes longer than a small solve.
 _LBFGS, _FISTA, _NEWTON, _CG = LBFGS(), Fista(), Newton(), ConjugateGradients()
-_JACOBI_CG, _LAGGED_NEWTON = Preconditioned(_CG, "jacobi"), LaggedNewton()
+_JACOBI_CG, _LAGGED_NEWTON = Preconditioned(_CG, Jacobi()), LaggedNewton()
 
 
 def default_method(problem: Problem, restriction: object = None) -> Method:
@@ -25,7 +28,9 @@ def default_method(problem: Problem, restriction: object = None) -> Method:
     if restriction is not None:
         return _LBFGS if isinstance(restriction, sets.Box | penalties.ElasticNet) else _FISTA
     if isinstance(problem, Logistic) and problem.x0.size <= MAX_FACTORED_DIM:
-        return _LAGGED_NEWTON
+        # With no ridge the data may be separable, and it takes exact Newton steps to prove that.
+        ridged = not checks.is_traced(problem.ridge) and np.asarray(problem.ridge).any()
+        return _LAGGED_NEWTON if ridged else _NEWTON
     if isinstance(problem, Quadratic):
         if isinstance(problem.matrix, Operator):
             return _CG

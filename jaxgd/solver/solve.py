@@ -6,7 +6,7 @@ from typing import Any
 
 import optax
 
-from jaxgd import checks, trees
+from jaxgd import checks, sets, trees
 from jaxgd.methods.base import Method
 from jaxgd.methods.modifiers import Projected, Proximal
 from jaxgd.methods.optax_bridge import as_method
@@ -73,7 +73,7 @@ def solve(
     problem = _as_problem(problem, x0, has_aux)
     if method is None:
         method = default_method(problem, penalty if constraint is None else constraint)
-    method = as_method(method if constraint is None else Projected(method, constraint))
+    method = as_method(method if constraint is None else Projected(method, sets.custom(constraint)))
     method = method if penalty is None else Proximal(method, penalty)
     if problem.start_given:
         method.check_start(problem.start)
