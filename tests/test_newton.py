@@ -31,6 +31,9 @@ def test_logistic_optima(data_folder, name, optimum):
         pytest.approx(optimum, abs=1e-13),
     )
     assert_allclose(solution.x, scikit_fit(X.toarray(), y, 1 / len(y), False), atol=1e-9)
+    default = solve(logistic(X, y, l2=1 / len(y)))
+    assert (default.status, default.steps < 25) == (Status.CONVERGED, True)
+    assert_allclose(default.x, solution.x, atol=1e-9)
     norms = np.asarray(solution.history["grad_norm"])
     a, b, c = norms[norms > 1e-14][-3:]
     assert np.log(c / b) / np.log(b / a) > 1.7  # the order of convergence

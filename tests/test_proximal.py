@@ -44,13 +44,14 @@ def test_the_elastic_net_agrees_with_scikit_learn(method):
         assert solution.value == pytest.approx(float(problem(theirs) + added))
 
 
-def test_a_wide_lasso_at_any_scale():
+@pytest.mark.parametrize("method", [None, fista()], ids=["default", "fista"])
+def test_a_wide_lasso_at_any_scale(method):
     rng = np.random.default_rng(0)
     X = rng.normal(size=(30, 80)) + rng.normal(size=(30, 1))
     y = X[:, :5] @ [3, -2, 1, 1, -1] + rng.normal(size=30)
     for scale in (1, 1e-5, 1e5):
         problem = jaxgd.least_squares(scale * X, scale * y)
-        solution = solve(problem, penalty=penalties.l1(0.02 * scale**2))
+        solution = solve(problem, method, penalty=penalties.l1(0.02 * scale**2))
         assert solution.status == Status.CONVERGED
         assert_allclose(solution.x, scikit(X, y, 0.02), atol=1e-8)
 
@@ -94,6 +95,13 @@ def test_fista_follows_beck_and_teboulle(structured):
         y = x + (last - 1) / t * (x - before)
     method = proximal(fista(size, restart=False), penalties.l1(1))
     assert_allclose(solve(problem, method, steps=25).x, x, rtol=1e-9)
+
+
+def test_fista_finds_the_scale_of_the_loss(float32):
+    for scale in (1e-25, 1e-10, 1e10):
+        solution = solve(jaxgd.quadratic([scale, 3 * scale], [scale, scale], x0=[5, 5]), fista())
+        assert solution.status == Status.CONVERGED
+        assert_allclose(solution.x, [1, 1 / 3], rtol=1e-4)
 
 
 def test_restarts_take_steps_in_proportion_to_the_root_of_kappa():

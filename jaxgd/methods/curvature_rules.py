@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from jaxgd import checks, trees
 from jaxgd.methods.base import Trials
-from jaxgd.methods.line_search import value_noise
+from jaxgd.methods.line_search import optional_size, value_noise
 from jaxgd.methods.paths import Path, Ray
 from jaxgd.methods.step_rules import Choice, StepRule
 from jaxgd.oracle import Evaluation
@@ -60,10 +60,7 @@ class AdaptiveStep(StepRule):
     1.5
     """
 
-    initial: Scalar | None = eqx.field(
-        default=None,
-        converter=lambda a: None if a is None else checks.at_least("initial", a, 0, strictly=True),
-    )
+    initial: Scalar | None = eqx.field(default=None, converter=optional_size)
 
     def init(self, x: Params) -> LastStep:
         return _no_step(x, jnp.zeros((), trees.real_dtype(x)))

@@ -44,7 +44,7 @@ class Fista(Method):
     """
 
     step_size: StepSize = eqx.field(
-        default_factory=lambda: Backtracking(growth=1.1), converter=as_step_size
+        default_factory=lambda: Backtracking(None, growth=1.1), converter=as_step_size
     )
     restart: bool = eqx.field(default=True, static=True, kw_only=True)
 

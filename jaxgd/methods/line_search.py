@@ -15,7 +15,7 @@ from jax import Array, lax
 
 from jaxgd import checks, trees
 from jaxgd.methods.base import Trials
-from jaxgd.methods.paths import Path
+from jaxgd.methods.paths import Path, Ray
 from jaxgd.methods.step_rules import Choice, StepRule
 from jaxgd.oracle import Evaluation, Oracle
 from jaxgd.trees import Params, Scalar
@@ -23,6 +23,10 @@ from jaxgd.trees import Params, Scalar
 
 def _positive(name: str) -> partial[Scalar]:
     return partial(checks.at_least, name, least=0, strictly=True)
+
+
+def optional_size(initial: Scalar | None) -> Scalar | None:
+    return None if initial is None else _positive("initial")(initial)
 
 
 def value_noise(oracle: Oracle) -> Array:
@@ -46,7 +50,7 @@ class Search(StepRule):
     initial: Scalar = eqx.field(default=1.0, converter=_positive("initial"))
 
     def init(self, x: Params) -> Array:
-        return jnp.asarray(self.initial).astype(trees.real_dtype(x))
+        return jnp.asarray(0 if self.initial is None else self.initial).astype(trees.real_dtype(x))
 
 
 class _Halving(NamedTuple):
@@ -62,7 +66,7 @@ class Backtracking(Search):
     Every α ≤ 1/L passes, so L need not be known. A trial outside the domain is rejected.
 
     Attributes:
-        initial: the first trial of the first step.
+        initial: the first trial of the first step; None for a step about as long as x.
         growth: each later step first tries this multiple of the last α.
 
     >>> import jaxgd
@@ -70,19 +74,27 @@ class Backtracking(Search):
     0.25
     """
 
+    initial: Scalar | None = eqx.field(default=1.0, converter=optional_size)  # type: ignore[assignment]
     growth: Scalar = eqx.field(default=2.0, converter=partial(checks.at_least, "growth", least=1))
 
     def choose(self, path: Path, state: Array) -> Choice:
         oracle, grad = path.oracle, path.oracle.true_grad
         noise = value_noise(oracle)
         searchable = _can_search(oracle)
+        if self.initial is None:
+            extent = 1 + trees.norm(path.x) if isinstance(path, Ray) else 1
+            state = jnp.where(state > 0, state, _capped(extent / trees.norm(grad)))
 
         def by_value(last: _Halving) -> _Halving:
             point, change = path.trial(last.size / 2)
             rise = oracle.function.value(point) - oracle.value
-            allowed = trees.dot(grad, change) + path.allowance(last.size / 2, change)
-            accepted = rise <= allowed + 4 * trees.epsilon((point, rise)) * abs(oracle.value)
-            return _Halving(last.size / 2, ~(abs(rise) <= noise), accepted, last.trials + 1)
+            linear, allowance = trees.dot(grad, change), path.allowance(last.size / 2, change)
+            # Against a wall or a penalty f keeps its slope, which says nothing of the curvature.
+            seen = jnp.maximum(abs(rise - linear), allowance) if oracle.is_restricted else abs(rise)
+            accepted = rise <= linear + allowance + 4 * trees.epsilon((point, rise)) * abs(
+                oracle.value
+            )
+            return _Halving(last.size / 2, ~(seen <= noise), accepted, last.trials + 1)
 
         def by_gradient(last: _Halving) -> _Halving:
             point, change = path.trial(last.size / 2)

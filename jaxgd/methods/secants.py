@@ -19,10 +19,12 @@ from jaxgd.trees import matmul
 
 _SHORT = 32
 """Rows up to this length are handled entry by entry, which XLA fuses, and batches well."""
+_LONG = 256
 
 
 def _along(rows: Array, v: Array) -> Array:
-    return jnp.sum(rows * v[None, :], axis=1) if v.size <= _SHORT else matmul(rows, v)
+    # From jax 0.12, the CPU's matrix product is slow on a few long rows.
+    return matmul(rows, v) if _SHORT < v.size <= _LONG else jnp.sum(rows * v[None, :], axis=1)
 
 
 def _mix(weights: Array, rows: Array) -> Array:
@@ -67,6 +69,9 @@ class Secants(NamedTuple):
         good = (bend > 0) & jnp.isfinite(advantage + 1 / bend)
         # The diagonal of a BFGS update, after rescaling to fit the pair.
         fitted = diagonal * bend / (gain * jnp.maximum(1 - spent / cost, trees.epsilon(s)) + gained)
+        # An entry that never moves has nothing to stop its share from drifting out of range.
+        fitting, leeway = self.multiple * (bend / plain_gain), trees.epsilon(s) ** -1.5
+        fitted = jnp.clip(fitted, fitting / leeway, fitting * leeway)
         multiple = jnp.where(
             self.multiple > 0, self.multiple, 1 / jnp.where(grad_size > 0, grad_size, 1)
         )
@@ -84,7 +89,7 @@ class Secants(NamedTuple):
             changes,
             jnp.where(good & new[None, :], column[:, None], kept),
             jnp.where(good & new, bend, self.bends),
-            jnp.where(good, self.multiple * (bend / plain_gain), multiple),
+            jnp.where(good, fitting, multiple),
             jnp.where(good, fitted, diagonal),
             jnp.where(good, 0.9 * self.advantage + 0.1 * advantage, self.advantage),
             self.pairs + good,
