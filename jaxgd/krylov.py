@@ -21,7 +21,7 @@ class Correction(NamedTuple):
 
 class _Search(NamedTuple):
     solution: Params
-    residual: Params
+    residual: Params  # this and the direction are in units of ‖grad‖
     direction: Params
     curvature: Array  # the largest seen
     rows: Params  # lower bounds on the norms of the rows of H
@@ -52,7 +52,7 @@ def conjugate_gradients(
         bend, before = trees.dot(direction, product), trees.dot(residual, residual)
         convex = bend > 0
         step = jnp.where(convex, before / bend, 0)
-        solution = trees.add_scaled(solution, step, direction)
+        solution = trees.add_scaled(solution, step * unit, direction)
         residual = trees.add_scaled(residual, -step, product)
         after = trees.dot(residual, residual)
         squared = trees.dot(direction, direction)
@@ -60,7 +60,7 @@ def conjugate_gradients(
         seen = trees.scale(lax.rsqrt(squared), product)
         rows = jax.tree.map(lambda row, new: jnp.maximum(row, abs(new)), search.rows, seen)
         extent = jnp.sqrt(trees.dot(solution, solution))
-        floors = trees.scale(eps**0.8 * (x_norm / unit + extent), rows)
+        floors = trees.scale(eps**0.8 * (x_norm + extent) / unit, rows)
         excess = jax.tree.map(
             lambda left, floor: jnp.maximum(abs(left) - floor, 0), residual, floors
         )
@@ -68,7 +68,7 @@ def conjugate_gradients(
         complete = convex & (
             (after <= rtol**2) | ((after <= noise**2) & (trees.max_abs(excess) == 0))
         )
-        inside = extent * unit <= radius
+        inside = extent <= radius
         going = convex & ~complete & inside & (search.products < budget)
         direction = trees.add_scaled(residual, after / before, direction)
         products = search.products + 1
@@ -81,7 +81,7 @@ def conjugate_gradients(
         zero, start, start, jnp.zeros_like(unit), rows, jnp.int32(1), length == 0, going
     )
     last = lax.while_loop(lambda search: search.going, refine, first)
-    return Correction(trees.scale(unit, last.solution), last.complete)
+    return Correction(last.solution, last.complete)
 
 
 class Symmetrised(NamedTuple):

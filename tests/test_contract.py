@@ -78,7 +78,8 @@ def test_solve_sweep_and_optax_take_one_path_to_the_minimiser(name):
     params, state = START, optimizer.init(START)
     for step in range(1, 6):
         params, state = train(params, state)
-        expected = jax.tree.map(lambda leaf, step=step: leaf[0, step], solutions.history["x"])
+        at = min(step, solutions.steps[0])  # some methods end a quadratic sooner
+        expected = jax.tree.map(lambda leaf, at=at: leaf[0, at], solutions.history["x"])
         assert_allclose(flat(params), flat(expected), rtol=1e-9)
 
 

@@ -9,6 +9,7 @@ import scipy.optimize
 from numpy.testing import assert_allclose
 
 import jaxgd
+from benchmarks import solver_workloads, solvers
 from jaxgd import Status, solve
 from tests import mgh, nist
 
@@ -76,3 +77,11 @@ def test_bounded_rosenbrock_agrees_with_scipy():
     solution = solve(loss, x0=np.zeros(20), constraint=jaxgd.sets.box(lower, upper))
     assert solution.status == Status.CONVERGED
     assert_allclose(solution.x, theirs.x, atol=1e-6)
+
+
+@pytest.mark.slow
+def test_the_benchmark_holds_every_library_to_one_accuracy():
+    answer, contenders = solver_workloads.lasso(60, 30, 0.5)
+    for contender in contenders.values():
+        assert solvers.loosest_tolerance(contender, answer) is not None
+    assert solvers.loosest_tolerance(contenders["jaxgd"], 1.00001 * answer) is None
