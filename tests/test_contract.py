@@ -28,6 +28,7 @@ METHODS = {
     "barzilai_borwein": lambda a: gd(jaxgd.barzilai_borwein()),
     "lbfgs": lambda a: jaxgd.lbfgs(step_size=jaxgd.wolfe(curvature=a)),
     "bounded_lbfgs": lambda a: jaxgd.projected(jaxgd.lbfgs(), sets.box(a / 2, 3)),
+    "lagged_newton": lambda a: jaxgd.lagged_newton(1, jaxgd.wolfe(curvature=a)),
     "cg": lambda a: jaxgd.preconditioned(jaxgd.cg(), a),
     "fista": lambda a: jaxgd.proximal(jaxgd.fista(a), jaxgd.penalties.l1(0)),
     "projected": lambda a: jaxgd.projected(heavy_ball(a, 0.3), sets.ball(3)),
@@ -77,7 +78,8 @@ def test_solve_sweep_and_optax_take_one_path_to_the_minimiser(name):
     params, state = START, optimizer.init(START)
     for step in range(1, 6):
         params, state = train(params, state)
-        expected = jax.tree.map(lambda leaf, step=step: leaf[0, step], solutions.history["x"])
+        at = min(step, solutions.steps[0])  # some methods end a quadratic sooner
+        expected = jax.tree.map(lambda leaf, at=at: leaf[0, at], solutions.history["x"])
         assert_allclose(flat(params), flat(expected), rtol=1e-9)
 
 

@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from jaxgd import checks, trees
 from jaxgd.methods.base import Trials
-from jaxgd.methods.line_search import value_noise
+from jaxgd.methods.line_search import optional_size, value_noise
 from jaxgd.methods.paths import Path, Ray
 from jaxgd.methods.step_rules import Choice, StepRule
 from jaxgd.oracle import Evaluation
@@ -60,10 +60,7 @@ class AdaptiveStep(StepRule):
     1.5
     """
 
-    initial: Scalar | None = eqx.field(
-        default=None,
-        converter=lambda a: None if a is None else checks.at_least("initial", a, 0, strictly=True),
-    )
+    initial: Scalar | None = eqx.field(default=None, converter=optional_size)
 
     def init(self, x: Params) -> LastStep:
         return _no_step(x, jnp.zeros((), trees.real_dtype(x)))
@@ -85,7 +82,7 @@ class _Trial(NamedTuple):
     size: Array
     evaluation: Evaluation
     accepted: Array
-    count: Array
+    trials: Array
 
 
 class BarzilaiBorwein(StepRule):
@@ -127,7 +124,7 @@ class BarzilaiBorwein(StepRule):
             if oracle.unconditioned_grad is not None:
                 wanted = -1e-4 * trees.dot(here.grad, change)
             accepted = height(point, there.value) <= ceiling - wanted
-            return _Trial(last.size / 2, there, accepted, last.count + 1)
+            return _Trial(last.size / 2, there, accepted, last.trials + 1)
 
         def undecided(last: _Trial) -> Array:
             return ~last.accepted & (last.size > 0) & jnp.isfinite(ceiling + last.size)
@@ -136,7 +133,7 @@ class BarzilaiBorwein(StepRule):
         last = lax.while_loop(undecided, halve, first)
         size, there = trees.where(last.accepted, last[:2], (0 * size, first.evaluation))
         taken = LastStep(ray.trial(size)[1], ray.direction, size, values)
-        return Choice(size, taken, ~last.accepted, there, Trials(last.count, last.count))
+        return Choice(size, taken, ~last.accepted, there, Trials(last.trials, last.trials))
 
 
 adaptive = AdaptiveStep
