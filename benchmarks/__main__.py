@@ -13,6 +13,7 @@ from benchmarks import (
     methods,
     models,
     scaling,
+    solvers,
     sweeps,
     workloads,
 )
@@ -24,6 +25,7 @@ SUITES = {
     "scaling": (scaling.HEADER, scaling.rows),
     "accelerator": (accelerator.HEADER, accelerator.rows),
     "methods": (methods.HEADER, methods.rows),
+    "solvers": (solvers.HEADER, solvers.rows),
     "diagnosis": (diagnosis.HEADER, diagnosis.rows),
     "models": (models.HEADER, models.rows),
 }

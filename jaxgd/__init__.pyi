@@ -15,6 +15,7 @@ from .methods.curvature_rules import adaptive as adaptive
 from .methods.curvature_rules import barzilai_borwein as barzilai_borwein
 from .methods.fista import fista as fista
 from .methods.gradient import gd as gd
+from .methods.lagged_newton import lagged_newton as lagged_newton
 from .methods.lbfgs import lbfgs as lbfgs
 from .methods.line_search import backtracking as backtracking
 from .methods.line_search import doubling as doubling
