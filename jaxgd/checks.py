@@ -7,6 +7,8 @@ import jax
 import numpy as np
 from jax.core import Tracer
 
+LARGEST_COUNT = 2**31 - 2**10  # leaves an int32 room for a block of steps
+
 
 def is_traced(*values: Any) -> bool:
     """Whether any of the values is only known when the compiled code runs."""
@@ -38,7 +40,7 @@ def at_least(name: str, value: Any, least: float, *, strictly: bool = False) -> 
     return value
 
 
-def whole_number(name: str, value: Any, least: int, most: int = 2**31 - 2**10) -> Any:
+def whole_number(name: str, value: Any, least: int, most: int = LARGEST_COUNT) -> Any:
     """One whole number; 1e4 counts as one."""
     if is_traced(value):
         return value

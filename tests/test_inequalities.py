@@ -27,7 +27,7 @@ def test_descent_lemma():
 
 def test_descent_lemma_far_from_the_origin(float32):
     def bowl(x):
-        return jnp.sum(jnp.array([1, 10]) * (x - 1000) ** 2) / 2
+        return jnp.sum(jnp.array([1.0, 10]) * (x - 1000) ** 2) / 2
 
     run = solve(bowl, gd(0.1), x0=[1001, 1001], steps=200, history="x")
     assert jaxgd.assert_descent_lemma(bowl, run, L=10, step_size=0.1) == 200

@@ -123,7 +123,7 @@ def parse_options(
             raise ValueError("history needs a fixed size: max_steps or steps cannot be traced")
         records = length // history.every + 1
     return Options(
-        max_steps=length if checks.is_traced(length) else np.int32(length),
+        max_steps=_as_count(length),
         tol=tol,
         atol=atol,
         until={name: _threshold(name, value) for name, value in until.items()},
@@ -133,6 +133,12 @@ def parse_options(
         history=history,
         records=records,
     )
+
+
+def _as_count(length: Any) -> Any:
+    if checks.is_traced(length):
+        return length.clip(0, checks.LARGEST_COUNT).astype(np.int32)
+    return np.int32(length)
 
 
 def _known(choices: list[str], argument: str, names: Iterable[str]) -> None:

@@ -66,7 +66,7 @@ def _points(problem: Problem, iterates: Any, consecutive: bool = True) -> Params
         history = iterates.history
         if "x" not in history or (consecutive and np.any(np.diff(history["step"]) != 1)):
             raise ValueError('iterates must be recorded at every step: solve with history="x"')
-        count = int(np.sum(history["step"] <= iterates.steps))
+        count = int(np.sum(history["step"] <= int(iterates.steps)))
         iterates = jax.tree.map(lambda leaf: leaf[:count], history["x"])
     return jax.vmap(problem.params)(trees.as_floats(iterates))
 

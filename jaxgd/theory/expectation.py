@@ -39,7 +39,7 @@ class Expectation(NamedTuple):
 
 
 def _geometric_sum(ratio: Array, terms: Array) -> Array:
-    log = jnp.log(jnp.maximum(ratio, 1e-300))
+    log, terms = jnp.log(jnp.maximum(ratio, 1e-300)), terms.astype(ratio.dtype)
     return jnp.where(log == 0, terms, jnp.expm1(terms * log) / jnp.expm1(log))
 
 
@@ -83,7 +83,8 @@ def _gradient_norm(run: Facts) -> tuple[Array, ...]:
     # distance from it; and those of the last gradient.
     piled_up = per_step * trees.max_abs(modes.eigenvalues * gathered)
     envelope = trees.norm(swing * (abs(error) + swing * abs(change)))
-    proportional = modes.epsilon * (steps + 1) * (1 + abs(recurrence.gain) * L) * envelope
+    each_step = modes.epsilon * (1 + abs(recurrence.gain) * L)
+    proportional = each_step * (steps + 1).astype(float) * envelope
     slack = _SAFETY * (piled_up + proportional + per_step * L + modes.epsilon * modes.data_norm)
     if shapes is not None:
         to_gradient = jnp.linalg.inv(shapes).T

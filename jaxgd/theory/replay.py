@@ -82,7 +82,7 @@ def _trace(
     def advance(k: Array, trace: _Trace) -> _Trace:
         keys = jax.random.split(jax.random.key(k), len(shakes))
         at, change, x = jax.vmap(shaken)(shakes, keys, trace.at)
-        due = jnp.arange(WINDOW)[None, :, None] == k - first
+        due = jnp.arange(WINDOW, dtype=k.dtype)[None, :, None] == k - first
         apart = trees.max_abs(x - x[:1]) / (trees.max_abs(x) + floor.max())
         return _Trace(
             at,

@@ -110,7 +110,8 @@ def spectrum(
         size = trees.max_abs(eigenvalues)
         # Least squares is decomposed through its data, which keeps more of the small ones.
         scale = size if isinstance(problem, Quadratic) else jnp.sqrt(size) * eigenvalues**0.5
-        return _complete(eigenvalues, basis.modes.coupled * basis.modes.epsilon * scale, 0)
+        rounding = jnp.where(basis.modes.coupled, basis.modes.epsilon * scale, 0)
+        return _complete(eigenvalues, rounding, 0)
     if trees.size(point) <= MAX_EIGENBASIS_DIM if exact is None else exact:
         return _dense(problem, point, M)
     if M is not None and not M.is_diagonal:
