@@ -13,8 +13,8 @@ import jaxgd
 
 def _loss(layers: Any, images: Any, labels: Any) -> Any:
     for weights, bias in layers[:-1]:
-        images = jnp.tanh(images @ weights + bias)
-    logits = images @ layers[-1][0] + layers[-1][1]
+        images = jnp.tanh(images @ weights + bias[None])
+    logits = images @ layers[-1][0] + layers[-1][1][None]
     return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
 
 

@@ -36,7 +36,7 @@ assert_same = functools.partial(chex.assert_trees_all_close, rtol=0, atol=1e-10)
 
 
 def loss(p):
-    return jnp.mean((jnp.tanh(X @ p["w"] + p["b"]) - Y) ** 2)
+    return jnp.mean((jnp.tanh(X @ p["w"] + p["b"][None]) - Y) ** 2)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -68,6 +68,7 @@ WRAPPERS = {
 }
 
 
+@pytest.mark.promotes("optax")
 @pytest.mark.parametrize("wrap", WRAPPERS.values(), ids=WRAPPERS)
 def test_inside_optax_wrappers(wrap):
     ours, theirs = (train(wrap(build), PARAMS)[0] for build in PAIRS["nesterov"])
@@ -75,12 +76,14 @@ def test_inside_optax_wrappers(wrap):
     assert loss(ours) < loss(PARAMS)
 
 
+@pytest.mark.promotes("optax")
 @pytest.mark.parametrize("wrap", list(WRAPPERS.values())[:3], ids=list(WRAPPERS)[:3])
 def test_wrappers_pass_the_loss_on(wrap):
     optimizer = wrap(lambda rate: jaxgd.gd(jaxgd.polyak(0, scale=rate)).as_optax())
     assert loss(train(optimizer, PARAMS)[0]) < loss(PARAMS)
 
 
+@pytest.mark.promotes("flax")
 @pytest.mark.parametrize("pair", PAIRS.values(), ids=PAIRS)
 def test_a_flax_model_follows_sgd_with_no_more_state(pair):
     model = linen.Sequential([linen.Dense(8), linen.tanh, linen.Dense(2)])
@@ -97,6 +100,7 @@ def test_a_flax_model_follows_sgd_with_no_more_state(pair):
     assert optax.tree.norm(optax.tree.sub(ours.params, params)) > 0.5
 
 
+@pytest.mark.promotes("flax")
 @pytest.mark.slow
 @pytest.mark.parametrize("name", models.STEP_PAIRS)
 def test_a_large_step_compiles_to_no_more_work_than_sgd(name):
@@ -112,6 +116,7 @@ def test_a_large_step_compiles_to_no_more_work_than_sgd(name):
     assert (cost(method.as_optax()) <= 1.001 * cost(peer)).all()
 
 
+@pytest.mark.promotes("flax")
 @pytest.mark.slow
 def test_flax_nnx():
     try:
@@ -169,6 +174,7 @@ METHODS = {
 }
 
 
+@pytest.mark.promotes("optax")
 @pytest.mark.parametrize("method", METHODS.values(), ids=METHODS)
 def test_bfloat16_and_integer_leaves(method):
     params = optax.tree.cast(PARAMS, jnp.bfloat16) | {"n": np.int32(2**30 + 1), "on": np.True_}
@@ -178,6 +184,7 @@ def test_bfloat16_and_integer_leaves(method):
     assert after["n"] == 2**30 + 1 and after["on"] and loss(after) < loss(params)
 
 
+@pytest.mark.promotes("optax")
 @pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS.values(), ids=METHODS)
 def test_training_resumes_from_an_orbax_checkpoint(method, tmp_path):

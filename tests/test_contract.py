@@ -16,7 +16,7 @@ METHODS = {
     "heavy_ball": lambda a: heavy_ball(a, 0.3),
     "nesterov": lambda a: jaxgd.nesterov(a, 0.3),
     "chebyshev": lambda a: jaxgd.chebyshev(a, 3),
-    "schedule": lambda a: gd(lambda count: a * (count + 1.0) / (count + 2.0)),
+    "schedule": lambda a: gd(lambda count: a * (1 - 1 / (count.astype(float) + 2))),
     "backtracking": lambda a: gd(jaxgd.backtracking(10 * a)),
     "backtracking_momentum": lambda a: heavy_ball(jaxgd.backtracking(), a),
     "doubling": lambda a: gd(jaxgd.doubling(a)),

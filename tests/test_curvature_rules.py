@@ -40,7 +40,7 @@ def test_no_smoothness_constant_is_needed(rule):
 
     def run(scale):
         def loss(x):
-            return scale * jnp.sum(jnp.sqrt(1 + (np.array([1, 5]) * (x - 2)) ** 2))
+            return scale * jnp.sum(jnp.sqrt(1 + (np.array([1.0, 5]) * (x - 2)) ** 2))
 
         return solve(loss, gd(rule), x0=[30, -20])
 

@@ -67,6 +67,7 @@ def test_a_logistic_sweep_in_rounds_agrees_with_the_cpu_and_resumes(tmp_path):
     assert first.identical(second)
 
 
+@pytest.mark.promotes("optax")
 def test_an_optax_optimizer_on_a_pytree_agrees_with_the_cpu():
     def loss(p):
         return jnp.sum(jnp.cosh(p["w"] - 1)) + (p["b"] + 2) ** 2

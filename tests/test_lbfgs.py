@@ -45,7 +45,7 @@ def test_every_step_meets_the_strong_wolfe_conditions():
 
 
 def shifted(x, scale, offset):
-    return scale * (rosenbrock(x) + offset) - scale * offset * (offset < 0)
+    return scale * (rosenbrock(x) + offset) - scale * jnp.minimum(offset, 0)
 
 
 @pytest.mark.parametrize(("x64", "rtol"), [(True, 1e-9), (False, 1e-3)])

@@ -36,6 +36,7 @@ def test_bounded_least_squares_agrees_with_scipy(inner):
     )
 
 
+@pytest.mark.promotes("optax")
 @pytest.mark.parametrize(
     ("constraint", "condition", "bounds"),
     [
@@ -78,6 +79,7 @@ def test_momentum_does_not_stick_to_a_wall():
     assert (solution.status, solution.x) == (Status.CONVERGED, pytest.approx(0.01, rel=1e-4))
 
 
+@pytest.mark.promotes("optax")
 def test_projections_at_extremes(float32):
     large = jnp.array([1e8, 3e8])
     assert sets.simplex()(large).tolist() == [0, 1]
@@ -162,6 +164,7 @@ def test_the_average_leaves_out_the_last_iterate():
     assert solution.x == pytest.approx(np.mean([9, 2.25, 0.5625, 0.5]))
 
 
+@pytest.mark.promotes("optax")
 @pytest.mark.parametrize(
     "simplex", [sets.simplex(), sets.simplex().__call__], ids=["own", "custom"]
 )
@@ -171,6 +174,7 @@ def test_a_large_blocked_gradient_hides_nothing(float32, simplex):
     assert_allclose(solution.x, [0.3, 0.7, 0], atol=1e-4)
 
 
+@pytest.mark.promotes("optax")
 @pytest.mark.parametrize("constraint", [sets.ball(100), sets.l1_ball(1e3)], ids=repr)
 def test_a_slack_constraint_changes_nothing(float32, constraint):
     problem = jaxgd.quadratic([1, 10], [1, 10])

@@ -75,7 +75,9 @@ def test_a_penalty_of_ones_own_at_any_scale():
             return x * jnp.maximum(0, 1 - 2 * scale * size / jnp.linalg.norm(x))
 
         penalty = penalties.custom(lambda x: 2 * scale * jnp.linalg.norm(x), prox)
-        return solve(lambda x: scale * jnp.sum((x - np.array([3, 4])) ** 2), x0=x0, penalty=penalty)
+        return solve(
+            lambda x: scale * jnp.sum((x - np.array([3.0, 4])) ** 2), x0=x0, penalty=penalty
+        )
 
     starts = jnp.array([[0.0, 0], [3, 4], [1, 0], [1, 0]])
     solutions = jax.vmap(run)(jnp.array([1, 1, 1e-10, 1e10]), starts)
@@ -107,7 +109,7 @@ def test_fista_finds_the_scale_of_the_loss(float32):
 def test_restarts_take_steps_in_proportion_to_the_root_of_kappa():
     for kappa in (1e2, 1e4):
         solution = solve(jaxgd.conditioned_quadratic(kappa), fista(), tol=1e-10)
-        assert (solution.status, solution.steps < 30 * kappa**0.5) == (Status.CONVERGED, True)
+        assert (solution.status, int(solution.steps) < 30 * kappa**0.5) == (Status.CONVERGED, True)
 
 
 @pytest.mark.parametrize(

@@ -199,6 +199,7 @@ def test_a_cycle_is_no_stall_even_if_only_seen_at_one_phase():
     assert solution.status == Status.MAX_STEPS
 
 
+@pytest.mark.promotes("optax")
 @pytest.mark.parametrize("kind", ["heavy_ball", "nesterov"])
 def test_momentum_follows_its_formula_and_optax(kind):
     A, b = reference.spd_matrix([0.1, 0.5, 1]), np.array([1.0, 2, 3])

@@ -160,6 +160,7 @@ def test_kinds_of_grid_entries():
     assert jaxgd.assert_contraction(runs).checked == 16
 
 
+@pytest.mark.promotes("optax")
 def test_optax_on_a_pytree_with_a_metric(compilations):
     def loss(p, target):
         return jnp.sum((p["w"] - target) ** 2) + p["b"] ** 2

@@ -83,7 +83,7 @@ class LBFGS(Method):
         if isinstance(box, sets.Box):
             landed = box(unravel(flat - memory.guess * pull))
             free = trees.flat(trees.cast_like(box.blocked(landed, local.grad), x)) == 0
-            direction = jnp.where(free, memory.times(free * pull), memory.guess * pull)
+            direction = jnp.where(free, memory.times(jnp.where(free, pull, 0)), memory.guess * pull)
         else:
             direction = memory.times(pull)
 
