@@ -9,6 +9,27 @@ jax.config.update("jax_enable_x64", True)
 matplotlib.use("agg")
 
 
+def promote(dtypes="strict", ranks="raise"):
+    """Globally, since the threads of a sweep do not see a context manager."""
+    jax.config.update("jax_numpy_dtype_promotion", dtypes)
+    jax.config.update("jax_numpy_rank_promotion", ranks)
+
+
+promote()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--seeds", type=int, default=4, help="how many each property test tries")
+
+
+@pytest.fixture(autouse=True)
+def strict_promotion(request):
+    if marker := request.node.get_closest_marker("promotes"):
+        promote("standard", "allow" if marker.kwargs.get("ranks") else "raise")
+    yield
+    promote()
+
+
 @pytest.fixture
 def float32():
     with jax.enable_x64(False):

@@ -175,6 +175,7 @@ def test_a_sweep_of_a_foreign_optimizer(x64):
     assert runs.predicted_rate[0, -1, 2] == pytest.approx(truth, 1e-6)
 
 
+@pytest.mark.promotes("optax")
 def test_single_runs_of_foreign_optimizers():
     problem = jaxgd.quadratic([1, 4], [1, 4])
     run = jaxgd.solve(problem, optax.sgd(0.1), tol=1e-6)

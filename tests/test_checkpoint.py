@@ -91,6 +91,7 @@ def test_the_checkpoint_of_another_sweep_is_refused_and_kept(tmp_path, change, n
     assert before == {path: path.read_bytes() for path in tmp_path.iterdir()}
 
 
+@pytest.mark.promotes("optax")
 @pytest.mark.slow
 def test_data_in_a_closure_and_a_late_change_of_schedule_are_noticed(tmp_path):
     def train(last_row=1.0, drop_at=50):

@@ -84,6 +84,7 @@ def test_weight_decay_shifts_the_eigenvalues():
         theory.forecast_steps(decayed(0.1, 2.0), [1, 5], 1e-3)
 
 
+@pytest.mark.promotes("optax")
 @pytest.mark.parametrize(
     ("optimizer", "reason"),
     [

@@ -81,7 +81,9 @@ def test_modal_errors_and_forecast_follow_the_iteration(kind):
     )
     ratios = np.linalg.norm(errors, axis=1) / np.linalg.norm(start)
     for tol in (2, 0.3, 1e-2, 1e-4, 1e-8):
-        assert theory.forecast_steps(method, EIGENVALUES, tol, start) == np.argmax(ratios <= tol)
+        assert (
+            theory.forecast_steps(method, EIGENVALUES, tol, start) == (ratios <= tol).argmax() * 1.0
+        )
 
 
 def test_forecast_of_slow_and_hopeless_runs():

@@ -31,7 +31,7 @@ def with_dropout(w, X, y, rows, *, key, state):
     """Its state is what it was given, so that a test can replay it."""
     keep = jax.random.bernoulli(key, 0.8, X.shape)
     seen = {"rows": rows, "keep": keep, "mean": 0.9 * state["mean"] + 0.1 * jnp.mean(X @ w)}
-    return squares(w, X * keep, y), seen
+    return squares(w, jnp.where(keep, X, 0), y), seen
 
 
 def dropping(seed=0):

@@ -96,7 +96,7 @@ class Training(Objective):
     def _mean(self, fn: Callable[[Objective], Any]) -> Any:
         def weighted(batch: Objective, share: float) -> Any:
             # Summed in bfloat16, the later batches would be lost to rounding.
-            wide = jax.tree.map(lambda a: a.astype(jnp.promote_types(a.dtype, "f4")), fn(batch))
+            wide = jax.tree.map(lambda a: a.astype(np.promote_types(a.dtype, "f4")), fn(batch))
             return trees.scale(share, wide)
 
         like = jax.eval_shape(lambda: fn(self.sample(jnp.int32(0))))
