@@ -1,5 +1,6 @@
 """How much memory runs take, and the refusal of those that cannot fit."""
 
+import functools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -46,11 +47,15 @@ def check_results(cells: int, bytes_each: int = 0) -> None:
         )
 
 
+@functools.lru_cache(32)  # the analysis takes as long as a small sweep
+def _working_bytes(executable: Any) -> int:
+    use = executable.get_compiled_memory_stats()
+    return use.temp_size_in_bytes + 2 * use.output_size_in_bytes
+
+
 def check_device(compiled: Iterable[Any], workers: int, device: Any) -> None:
     """Refuse compiled code that cannot fit beside its data, which is in place already."""
-    uses = filter(None, (program.memory_analysis() for program in compiled))
-    sizes = [use.temp_size_in_bytes + 2 * use.output_size_in_bytes for use in uses]
-    needed = workers * max(sizes, default=0)
+    needed = workers * max(_working_bytes(program.runtime_executable()) for program in compiled)
     if needed > 2**26 and needed > (free := free_bytes(device)):
         raise MemoryError(
             f"the runs need {decimal(needed)} on {device}, and {decimal(free)} is free; "
