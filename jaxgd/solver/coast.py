@@ -9,11 +9,12 @@ import optax
 from jax import Array, lax
 
 from jaxgd import trees
-from jaxgd.solver.job import Cursor, Job
+from jaxgd.solver.job import Cursor, Job, move
 from jaxgd.solver.lanes import Lanes
 from jaxgd.solver.pace import Blocks
 from jaxgd.solver.rate import least_clear
 from jaxgd.solver.run import RUNNING, Mark, Run
+from jaxgd.solver.strides import repeat, while_going
 from jaxgd.solver.verdict import headroom
 from jaxgd.trees import T
 
@@ -60,23 +61,6 @@ def _gradient_length(job: Job, cursor: Cursor) -> Array:
     return job.length(job.residual(cursor))
 
 
-def move(job: Job, cursor: Cursor) -> Cursor:
-    return job.move(cursor)[0]
-
-
-def while_going(step: Callable[[Any], Any], carry: Any, stride: int) -> Any:
-    """Repeat until no run is going, which `carry[0]` tells. Asking costs a GPU a round trip."""
-    strides = step if stride == 1 else partial(_repeat, step, times=stride, unroll=1)
-    return lax.while_loop(lambda carry: jnp.any(carry[0]), strides, carry)
-
-
-def _repeat(step: Callable[[T], T], carry: T, times: Any, unroll: int) -> T:
-    def unrolled(_: Array, carry: T) -> T:
-        return lax.scan(lambda carry, _: (step(carry), None), carry, length=unroll, unroll=True)[0]
-
-    return lax.fori_loop(0, times // unroll, unrolled, carry)
-
-
 def _watched(
     lanes: Lanes, look: Callable[[Cursor, T], T], seen: T, cursor: Cursor, length: Any, unroll: int
 ) -> tuple[Cursor, T]:
@@ -85,7 +69,7 @@ def _watched(
     def step(carry: tuple[Cursor, T]) -> tuple[Cursor, T]:
         return lanes.each(move, carry[0]), look(*carry)
 
-    end = _repeat(step, (lanes.each(move, cursor), seen), length - 1, unroll)
+    end = repeat(step, (lanes.each(move, cursor), seen), length - 1, unroll)
     return end[0], look(*end)
 
 
@@ -114,10 +98,11 @@ def _watch_ends(
     lanes: Lanes, run: Run, cursor: Cursor, length: Any, unroll: int
 ) -> tuple[Cursor, Array]:
     """The same for a log-convex ‖g‖, which peaks at an end and stays above its last tangent."""
-    cursor = _repeat(partial(lanes.each, move), cursor, length - 1, unroll)
+    cursor = repeat(partial(lanes.each, move), cursor, length - 1, unroll)
     end = lanes.each(move, cursor)
     before, last = (lanes.each(_gradient_length, point) for point in (cursor, end))
-    lowest = last * jnp.exp(jnp.asarray(length, last.dtype) * jnp.minimum(0, 1 - last / before))
+    fall = jnp.fmin(0, 1 - last / before)  # a gradient of exactly zero gives 0/0
+    lowest = last * jnp.exp(jnp.asarray(length, last.dtype) * fall)
     return end, jnp.minimum(headroom(run, lowest), headroom(run, last))
 
 

@@ -99,7 +99,8 @@ class Job(NamedTuple):
             step, reads_value = jax.eval_shape(self._step, x, state, here.grad, here.value), True
         here = trees.cast_like(here, here)
         carries_grad = step.evaluation is not None or not self.pace.blocks
-        carries_value = carries_grad and (reads_value or not self.problem.gradient_shows_all)
+        reads_value |= "value" in self.options.until or not self.problem.gradient_shows_all
+        carries_value = carries_grad and reads_value
         return Cursor(
             x=x,
             state=jax.tree.map(_settle_dtype, state, step.state),
@@ -186,6 +187,10 @@ class Job(NamedTuple):
         if name in self.options.until and value.ndim:
             raise ValueError(f"until: the metric {name!r} must be one number, not {value.shape}")
         return value
+
+
+def move(job: Job, cursor: Cursor) -> Cursor:
+    return job.move(cursor)[0]
 
 
 def _settle_dtype(first: Any, later: jax.ShapeDtypeStruct) -> Array:

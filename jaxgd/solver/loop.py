@@ -15,10 +15,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxgd import trees
-from jaxgd.solver.coast import STALL_EPSILONS, coast, move, travel, while_going
-from jaxgd.solver.job import Job
+from jaxgd.solver.coast import STALL_EPSILONS, coast, travel
+from jaxgd.solver.job import Job, move
 from jaxgd.solver.lanes import Lanes
 from jaxgd.solver.run import BLOCK, RUNNING, UNJUDGED, Mark, Run
+from jaxgd.solver.strides import while_going
 from jaxgd.solver.training import is_training, train_and_review
 from jaxgd.solver.verdict import needs_review, review
 from jaxgd.trees import Params

@@ -2,21 +2,24 @@
 
 import itertools
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array, lax
 
 from jaxgd import trees
-from jaxgd.solver.job import Cursor, Job
+from jaxgd.solver.job import Cursor, Job, move
 from jaxgd.solver.lanes import Lanes
 from jaxgd.solver.run import Mark, Run
+from jaxgd.solver.strides import repeat, while_going
 from jaxgd.status import Status
 from jaxgd.theory.measurement import WINDOW, fit_rate
 from jaxgd.trees import Params
 
 _VISIBLE_EPSILONS = 32
+_STRIDES = np.array([25, 5, 1], np.int32)
 
 
 def least_clear(x: Params, x_norm: Array) -> Array:
@@ -34,14 +37,14 @@ class Measurement(NamedTuple):
 def measure(lanes: Lanes, run: Run) -> Measurement:
     """Measure at the stop or, if the steps there are lost in rounding, where they last were not."""
 
-    def move(job: Job, cursor: Cursor) -> tuple[Cursor, Array]:
+    def take_step(job: Job, cursor: Cursor) -> tuple[Cursor, Array]:
         cursor, change = job.move(cursor)
         return cursor, trees.flat(change)
 
     def attempt(carry: tuple[Array, Measurement]) -> tuple[Array, Measurement]:
         again, best = carry
         at = _last_clear(lanes, run, best.wanted & again)
-        window = lax.scan(lambda cursor, _: lanes.each(move, cursor), at.cursor, length=WINDOW)[1]
+        window = lax.scan(lambda here, _: lanes.each(take_step, here), at.cursor, length=WINDOW)[1]
         window = lanes.per_run(window)
         found = lanes.each(partial(_judge, again=again), window, at, run)
         return jnp.asarray(True), lanes.where(best.wanted, found, best)
@@ -60,18 +63,19 @@ def _last_clear(lanes: Lanes, run: Run, wanted: Array) -> Mark:
         ahead, change = job.move(cursor)
         return ahead, job.length(change) > least_clear(change, job.length(cursor.x))
 
-    def step(carry: tuple[Array, Mark, Mark]) -> tuple[Array, Mark, Mark]:
-        going, found, at = carry
-        cursor, is_clear = lanes.each(probe, at.cursor)
-        going &= is_clear
-        return (
-            going & (at.steps < run.at.steps),
-            lanes.where(going, at, found),
-            Mark(cursor, at.steps + 1),
-        )
+    def walk(start: Mark, stride: Any) -> tuple[Mark, None]:
+        def step(carry: tuple[Array, Mark, Mark]) -> tuple[Array, Mark, Mark]:
+            going, found, at = carry
+            cursor, is_clear = lanes.each(probe, at.cursor)
+            cursor = repeat(partial(lanes.each, move), cursor, stride - 1, unroll=4)
+            going, ahead = going & is_clear, Mark(cursor, at.steps + stride)
+            return going & (ahead.steps <= run.at.steps), lanes.where(going, at, found), ahead
+
+        return while_going(step, (wanted, start, start), 1)[1], None
 
     start = lanes.where(wanted, run.clear, run.at)
-    return lax.while_loop(lambda carry: jnp.any(carry[0]), step, (wanted, start, start))[1]
+    # Where a probe costs more than a step, close in with long strides first.
+    return (lax.scan(walk, start, _STRIDES) if lanes.pace.blocks else walk(start, 1))[0]
 
 
 def _judge(job: Job, steps: Array, at: Mark, run: Run, again: Array) -> Measurement:

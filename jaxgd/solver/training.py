@@ -20,12 +20,12 @@ from jaxgd.methods.base import Method
 from jaxgd.oracle import Evaluation
 from jaxgd.problems.base import Problem
 from jaxgd.problems.training import Training
-from jaxgd.solver.coast import while_going
 from jaxgd.solver.job import Cursor, Job
 from jaxgd.solver.lanes import Lanes
 from jaxgd.solver.options import Options
 from jaxgd.solver.pace import Pace
 from jaxgd.solver.run import BLOCK, RUNNING, UNJUDGED, Mark, Run
+from jaxgd.solver.strides import while_going
 from jaxgd.solver.verdict import review
 from jaxgd.status import Status
 from jaxgd.trees import Params

@@ -18,6 +18,7 @@ _CPU_OPTIONS = (
 )
 _CPU_TILE_BYTES = 2**28
 _COPIES_OF_X = 24  # the state, the marks of a run, the window of steps and their temporaries
+_HEAVY_BYTES = 2**16  # made by one run in one step
 _SMALL = 1024  # unknowns; up to here, runs go on the last axis
 
 # Each gear replays the block that the one before threw away, in one round trip.
@@ -99,7 +100,7 @@ def make_plan(platform: str, devices: int, free_bytes: int, demand: Demand) -> P
     plan = plan._replace(width=width, devices=min(devices, tiles))
     per_call = tiles / plan.devices / plan.workers
     # Rounds take twice as long to compile, and a CPU's narrow tiles waste little without them.
-    if demand.ragged and (demand.saved or per_call > (32 if platform == "cpu" else 1)):
+    if demand.ragged and (demand.saved or per_call > (16 if platform == "cpu" else 1)):
         fitting = _power_of_two(budget / (width * demand.kept_bytes), math.floor)
         tiles_per_call = min(_power_of_two(per_call, math.ceil), fitting, 256)
         return plan._replace(tiles_per_call=tiles_per_call, in_rounds=True)
@@ -115,14 +116,17 @@ def _for_cpu(devices: int, demand: Demand) -> Plan:
     # A tile should fit the L1 cache. XLA vectorises 32 runs at a time, and the 8 more keep
     # the arrays from lying a multiple of 4 KiB apart, which stalls their loads.
     width = 8 + 32 * min(4, max(1, 32 // trees.size(demand.x0)))
+    workers, heavy = max(1, cores() // devices), demand.step_bytes > _HEAVY_BYTES
+    if heavy:  # a step is long enough to be vectorised by itself, so wait for fewer runs
+        width = min(16, math.ceil(demand.runs / devices / workers))
     width = max(1, min(width, _CPU_TILE_BYTES // demand.run_bytes))
     geometric = demand.method.geometric_modes
-    run_axis = -1 if trees.size(demand.x0) <= _SMALL else 0
+    run_axis = 0 if heavy or trees.size(demand.x0) > _SMALL else -1
     gear = Blocks((257, 33), "ends", 4) if geometric else Blocks((33,), "steps", 1)
     pace = Pace((gear,) * demand.cheap, 1, run_axis == -1, demand.method.has_linear_rate)
     fitting = _CPU_TILE_BYTES // 16 // (width * demand.run_bytes)
     tiles_per_call = max(1, min(32, fitting)) if demand.cheap else 1
-    return Plan(width, tiles_per_call, max(1, cores() // devices), run_axis, pace, _CPU_OPTIONS)
+    return Plan(width, tiles_per_call, workers, run_axis, pace, _CPU_OPTIONS)
 
 
 def _for_accelerator(platform: str, demand: Demand) -> Plan:

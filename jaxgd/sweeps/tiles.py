@@ -43,9 +43,11 @@ class _Tile:
         self._plan = plan
         tables = [unzip(work.problems), unzip(work.methods)]
         self._assemblers = [assemble for _, assemble in tables]
+        # Batched matrix products want the runs first, and would transpose them at every step.
+        self._axes = [[plan.run_axis * (c.ndim < 3) for c in columns] for columns, _ in tables]
         self._columns = [
-            [jnp.moveaxis(column[index], 0, plan.run_axis) for column in columns]
-            for (columns, _), index in zip(tables, rows, strict=True)
+            [jnp.moveaxis(c[index], 0, axis) for c, axis in zip(columns, axes, strict=True)]
+            for (columns, _), index, axes in zip(tables, rows, self._axes, strict=True)
         ]
 
     def each(self, fn: Callable[..., Any], *args: Any) -> Any:
@@ -54,7 +56,8 @@ class _Tile:
             return fn(make_job(problem, method, self.options, self.pace), *args)
 
         axis = self._plan.run_axis
-        return jax.vmap(one, axis, axis, axis_size=self._plan.width)(self._columns, *args)
+        in_axes = self._axes, *[axis] * len(args)
+        return jax.vmap(one, in_axes, axis, axis_size=self._plan.width)(self._columns, *args)
 
     def where(self, condition: Array, new: Any, old: Any) -> Any:
         def select(a: Array, b: Array) -> Array:
@@ -122,6 +125,9 @@ def run_tiles(stage: Stage, work: Work, plan: Plan, call: Call, pool: Any = None
         result = stage(_Tile(work, plan, call.rows[index]), jax.tree.map(take, pool), call.limit[0])
         result = _wanted(result, work) if isinstance(result, Solution) else result
         return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, plan.run_axis, 0), result)
+
+    if plan.runs_per_call == plan.width:  # no loop to compile
+        return jax.tree.map(lambda leaf: leaf[None], run_tile(np.int32(0)))
 
     def fill(index: Array, results: Any) -> Any:
         put = functools.partial(lax.dynamic_update_index_in_dim, index=index, axis=0)
