@@ -1,46 +1,39 @@
 """Prints Markdown tables. It stops with an error if two libraries disagree on an answer."""
 
 import argparse
+import importlib
 import os
 import platform
 
 import jax
 
-from benchmarks import (
-    accelerator,
-    diagnosis,
-    functions,
-    methods,
-    models,
-    scaling,
-    solvers,
-    sweeps,
-    workloads,
-)
+from benchmarks import workloads
+from benchmarks.timing import measure_here
 
+# The module of each suite, and the arguments of its `rows`.
 SUITES = {
-    "sweeps": (sweeps.HEADER, lambda: sweeps.rows(workloads.MAIN)),
-    "sizes": (sweeps.HEADER, lambda: sweeps.rows(workloads.OTHER_SIZES)),
-    "functions": (functions.HEADER, functions.rows),
-    "scaling": (scaling.HEADER, scaling.rows),
-    "accelerator": (accelerator.HEADER, accelerator.rows),
-    "methods": (methods.HEADER, methods.rows),
-    "solvers": (solvers.HEADER, solvers.rows),
-    "diagnosis": (diagnosis.HEADER, diagnosis.rows),
-    "models": (models.HEADER, models.rows),
+    "sweeps": ("sweeps", workloads.MAIN),
+    "sizes": ("sweeps", workloads.OTHER_SIZES),
+    "float32": ("sweeps", workloads.FLOAT32),
+    "accelerator": ("sweeps", workloads.LARGE, measure_here),
+    **{
+        name: (name,)
+        for name in ("functions", "scaling", "solvers", "methods", "models", "diagnosis", "tools")
+    },
 }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("suite", nargs="?", choices=SUITES, default="sweeps")
-    header, rows = SUITES[parser.parse_args().suite]
+    name, *arguments = SUITES[parser.parse_args().suite]
+    suite = importlib.import_module(f"benchmarks.{name}")  # each needs its own peers alone
     # Each contender runs in a process of its own, which needs the accelerator's memory.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     machine = f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores"
-    print(f"Python {platform.python_version()}, jax {jax.__version__}, {machine}, float64\n")
-    print(f"| {' | '.join(header)} |\n{'|---' * len(header)}|")
-    for row in rows():
+    print(f"Python {platform.python_version()}, jax {jax.__version__}, {machine}\n")
+    print(f"| {' | '.join(suite.HEADER)} |\n{'|---' * len(suite.HEADER)}|")
+    for row in suite.rows(*arguments):
         print(f"| {' | '.join(row)} |", flush=True)
     print("\nThe answers agree.")
 

@@ -14,7 +14,7 @@ import optax
 import optimistix
 
 import jaxgd
-from benchmarks.workloads import TOL, Sweep
+from benchmarks.workloads import Sweep
 
 Function = Callable[[jax.Array], tuple[jax.Array, jax.Array]]  # the value and the gradient
 
@@ -23,6 +23,10 @@ class Answer(NamedTuple):
     converged: Any
     steps: Any
     value: Any
+
+
+def _tol() -> float:
+    return 1e-6 if jax.enable_x64.value else 1e-3
 
 
 def _problem(sweep: Sweep) -> Any:
@@ -45,7 +49,7 @@ def with_jaxgd(sweep: Sweep) -> Callable[[], Answer]:
         problem = _problem(sweep)
         method = jaxgd.gd if sweep.momentum is None else jaxgd.heavy_ball
         runs = jaxgd.sweep(
-            problem, method, grid, tol=TOL, max_steps=sweep.max_steps, progress=False
+            problem, method, grid, tol=_tol(), max_steps=sweep.max_steps, progress=False
         )
         status, steps, value = (runs[name].values.ravel() for name in ("status", "steps", "value"))
         return Answer(status == jaxgd.Status.CONVERGED, steps, value)
@@ -124,7 +128,7 @@ def _peer(run: Callable[..., Answer], make: Callable[..., Function] = _as_given)
 
 
 def _undecided(norm: jax.Array, start: jax.Array) -> jax.Array:
-    return (norm > TOL * start) & (norm < 1e6 * start)
+    return (norm > _tol() * start) & (norm < 1e6 * start)
 
 
 def _optax(
@@ -140,7 +144,7 @@ def _optax(
         return (carry[0] <= budget) & _undecided(carry[3], start)
 
     count, x, _, norm = jax.lax.while_loop(running, step, (0, x0, optimizer.init(x0), start))
-    return Answer(norm <= TOL * start, count - 1, function(x)[0])
+    return Answer(norm <= _tol() * start, count - 1, function(x)[0])
 
 
 class _UntilSmallGradient(optimistix.OptaxMinimiser):
@@ -160,7 +164,7 @@ def _optimistix(
     watch = optax.GradientTransformation(lambda _: start, lambda g, *_: (g, jnp.linalg.norm(g)))
     solver = _UntilSmallGradient(optax.chain(watch, optimizer), rtol=0, atol=0)
     result = optimistix.minimise(loss, solver, x0, start, max_steps=budget + 1, throw=False)
-    converged = result.state.opt_state[0] <= TOL * start
+    converged = result.state.opt_state[0] <= _tol() * start
     return Answer(converged, result.stats["num_steps"] - 1, function(result.value)[0])
 
 
@@ -174,12 +178,12 @@ def _jaxopt(
         optimizer,
         value_and_grad=True,
         maxiter=budget + 1,
-        tol=TOL * start,
+        tol=_tol() * start,
         implicit_diff=False,
         unroll=False,
     )
     x, state = solver.run(x0)
-    return Answer(state.error <= TOL * start, state.iter_num - 1, function(x)[0])
+    return Answer(state.error <= _tol() * start, state.iter_num - 1, function(x)[0])
 
 
 BY_HAND = "optax, diagonalised by hand"
@@ -197,16 +201,17 @@ CONTENDERS = {
 def check_agreement(ours: Answer, theirs: Answer) -> None:
     """The same runs converge, at the same step and to the same value.
 
-    Rounding may move one stop in a thousand by a step.
+    Rounding may move one stop in a thousand by a step; in float32, one in fifty by three.
     """
+    most, share, rtol = (3, 0.02, 1e-4) if ours.value.dtype == np.float32 else (1, 1e-3, 1e-8)
     both = ours.converged & theirs.converged
     gaps = np.abs(ours.steps - theirs.steps)[both]
     if not both.any() or (ours.converged != theirs.converged).any():
         raise AssertionError(
             f"{ours.converged.sum()} runs converged, against {theirs.converged.sum()}"
         )
-    if gaps.max() > 1 or gaps.mean() > 1e-3:
+    if gaps.max() > most or gaps.mean() > share:
         raise AssertionError(
             f"{np.count_nonzero(gaps)} runs stop at another step, by up to {gaps.max()}"
         )
-    np.testing.assert_allclose(ours.value[both], theirs.value[both], rtol=1e-8)
+    np.testing.assert_allclose(ours.value[both], theirs.value[both], rtol=rtol)

@@ -11,7 +11,7 @@ import optax
 
 import jaxgd
 from benchmarks.contenders import Answer, check_agreement, peer_jit
-from benchmarks.timing import measure
+from benchmarks.timing import measure, milliseconds
 
 HEADER = ("Sweep", "jaxgd", "Peer", "Peer ÷ jaxgd", "First call, jaxgd / peer")
 Call = Callable[[], Answer]
@@ -163,7 +163,7 @@ def rows() -> Iterator[tuple[str, ...]]:
         check_agreement(ours.answer, peer.answer)
         yield (
             title,
-            *(f"{timing.warm * 1e3:,.1f} ms" for timing in (ours, peer)),
+            *(milliseconds(timing.warm) for timing in (ours, peer)),
             f"{peer.warm / ours.warm:,.2f}×",
             f"{ours.first:.2f} / {peer.first:.2f} s",
         )

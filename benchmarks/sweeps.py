@@ -1,32 +1,42 @@
 """Sweeps, beside optax, optimistix and jaxopt."""
 
+import importlib.util
 from collections.abc import Callable, Iterator
 from functools import partial
 
+import jax
+
 from benchmarks.contenders import BY_HAND, CONTENDERS, Answer, check_agreement
-from benchmarks.timing import measure
+from benchmarks.limits import share_of_limit
+from benchmarks.timing import measure, milliseconds
 from benchmarks.workloads import Sweep
 
-HEADER = ("Sweep", "Library", "Warm", "First call", "Peak memory", "Warm ÷ jaxgd")
+PEERS = [name for name in ("optax", "optimistix", "jaxopt") if importlib.util.find_spec(name)]
+HEADER = ("Sweep", "jaxgd", *PEERS, "Lead", "By hand", "First call", "Share of the limit")
 
 
 def prepare(contender: str, workload: Callable[[], Sweep]) -> Callable[[], Answer]:
-    return CONTENDERS[contender](workload())
+    sweep = workload()
+    jax.config.update("jax_enable_x64", not sweep.float32)
+    return CONTENDERS[contender](sweep)
 
 
-def rows(workloads: dict[str, Callable[[], Sweep]]) -> Iterator[tuple[str, ...]]:
+def rows(
+    workloads: dict[str, Callable[[], Sweep]], measure: Callable = measure
+) -> Iterator[tuple[str, ...]]:
     for title, workload in workloads.items():
-        ours = measure(partial(prepare, "jaxgd", workload))
-        for name in CONTENDERS:
-            if name == BY_HAND and (workload().kappas is not None or workload().logistic):
-                continue
-            timing = ours if name == "jaxgd" else measure(partial(prepare, name, workload))
-            check_agreement(ours.answer, timing.answer)
-            yield (
-                title if timing is ours else "",
-                name,
-                f"{timing.warm * 1e3:,.1f} ms",
-                f"{timing.first:.2f} s",
-                f"{timing.peak:,.0f} MiB",
-                "" if timing is ours else f"{timing.warm / ours.warm:,.1f}×",
-            )
+        sweep = workload()
+        names = ["jaxgd", *PEERS, *[BY_HAND] * (sweep.kappas is None and not sweep.logistic)]
+        ours, *others = (measure(partial(prepare, name, workload)) for name in names)
+        for other in others:
+            check_agreement(ours.answer, other.answer)
+        peers, by_hand = others[: len(PEERS)], others[len(PEERS) :]
+        speed = ours.answer.steps.sum(dtype=float) / ours.warm
+        yield (
+            title,
+            *(milliseconds(timing.warm) for timing in (ours, *peers)),
+            f"{min(peer.warm for peer in peers) / ours.warm:,.1f}×",
+            "".join(milliseconds(timing.warm) for timing in by_hand),
+            f"{ours.first:.1f} / {min(peer.first for peer in peers):.1f} s",
+            "" if sweep.float32 else share_of_limit(sweep, speed, measure),
+        )

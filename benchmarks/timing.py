@@ -10,7 +10,6 @@ from concurrent.futures import ProcessPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
-import psutil
 
 _SECONDS_OF_REPEATS = 1.5
 _SECONDS_OF_ONE_REPEAT = 5
@@ -19,12 +18,15 @@ _SECONDS_OF_ONE_REPEAT = 5
 class Timing(NamedTuple):
     first: float  # seconds, compilation included
     warm: float  # seconds, the least of the repeats
-    peak: float  # MiB above the process's size before the first call
-    before: float  # MiB, that size
+    peak: float  # MiB, the size of the process
     answer: Any
 
 
-def _timed(call: Callable[[], Any]) -> tuple[float, Any]:
+def milliseconds(seconds: float) -> str:
+    return f"{seconds * 1e3:,.{int(seconds < 0.1)}f} ms"
+
+
+def timed(call: Callable[[], Any]) -> tuple[float, Any]:
     began = time.perf_counter()
     answer = jax.block_until_ready(call())
     return time.perf_counter() - began, answer
@@ -36,15 +38,14 @@ def measure_here(prepare: Callable[[], Callable[[], Any]]) -> Timing:
     jax.config.update("jax_enable_x64", True)
     jax.block_until_ready(jax.numpy.zeros(1) + 1)  # starts the back end for everyone alike
     call = prepare()
-    before = psutil.Process().memory_info().rss
-    first, answer = _timed(call)
-    repeats = [_timed(call)[0] for _ in range(1 if first > _SECONDS_OF_ONE_REPEAT else 2)]
+    first, answer = timed(call)
+    repeats = [timed(call)[0] for _ in range(1 if first > _SECONDS_OF_ONE_REPEAT else 2)]
     while sum(repeats) < _SECONDS_OF_REPEATS:
-        repeats.append(_timed(call)[0])
+        repeats.append(timed(call)[0])
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
         1 if sys.platform == "darwin" else 1024
     )
-    return Timing(first, min(repeats), (peak - before) / 2**20, before / 2**20, answer)
+    return Timing(first, min(repeats), peak / 2**20, answer)
 
 
 def measure(prepare: Callable[[], Callable[[], Any]]) -> Timing:

@@ -1,13 +1,11 @@
 """The sweeps to time. Every contender starts from the same NumPy arrays."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
-
-TOL = 1e-6
 
 
 @dataclass(frozen=True)
@@ -22,6 +20,7 @@ class Sweep:
     matrix: tuple[Any, ...] = field(default=())  # A, b
     table: tuple[Any, ...] = field(default=())  # X, y
     logistic: bool = False  # y holds signs, and l2 = 1/N
+    float32: bool = False
 
 
 def _steps_past(edge: float, count: int) -> np.ndarray:
@@ -56,6 +55,10 @@ def logistic(rows: int, dim: int, steps: int) -> Sweep:
     return Sweep(_steps_past(edge, steps), max_steps=2000, dim=dim, table=(X, y), logistic=True)
 
 
+def _in_float32(workload: Callable[[], Sweep]) -> Sweep:
+    return replace(workload(), float32=True)
+
+
 MAIN: dict[str, Callable[[], Sweep]] = {
     "κ map 32 × 512, d = 32, GD": partial(kappa_map, 32, 512, 32),
     "κ map 32 × 512, d = 32, heavy ball": partial(kappa_map, 32, 512, 32, 0.9),
@@ -73,7 +76,9 @@ OTHER_SIZES: dict[str, Callable[[], Sweep]] = {
     "dense d = 300, 500 steps": partial(dense, 300, 500),
     "least squares 10,000 × 20, 300 steps": partial(least_squares, 10_000, 20, 300),
     "least squares 100,000 × 5, 100 steps": partial(least_squares, 100_000, 5, 100),
+    "logistic 7,000 × 20, 100 steps": partial(logistic, 7000, 20, 100),
 }
+FLOAT32 = {title: partial(_in_float32, workload) for title, workload in MAIN.items()}
 LARGE: dict[str, Callable[[], Sweep]] = {
     "κ map 256 × 4,096, d = 32, GD": partial(kappa_map, 256, 4096, 32),
     "κ map 256 × 4,096, d = 32, heavy ball": partial(kappa_map, 256, 4096, 32, 0.9),
