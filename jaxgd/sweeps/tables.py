@@ -45,8 +45,8 @@ def map_rows(fn: Callable[[Any], Any], table: Any) -> Any:
 
     def varying(values: list[Any]) -> list[Any]:
         result = fn(assemble(values))
-        results.append(jax.tree.map(lambda x: Column(x) if checks.is_traced(x) else x, result))
-        return unzip(results[0])[0]
+        results.append(jax.tree.map(lambda x: Column(0) if checks.is_traced(x) else x, result))
+        return list(filter(checks.is_traced, jax.tree.leaves(result)))
 
     stacked = jax.vmap(varying)(columns)
     return unzip(results[0])[1]([Column(rows) for rows in stacked])
