@@ -84,6 +84,12 @@ class Job(NamedTuple):
             )
         return step
 
+    def _step_without_value(self, x: Params, state: Any, grad: Params) -> Step | None:
+        try:
+            return self._step(x, state, grad, None)
+        except MissingValue:  # caught inside the trace, which would otherwise keep its tracers
+            return None
+
     def begin(self) -> Cursor:
         if self.problem.changes_units and self.restriction is not None:
             raise ValueError(
@@ -93,10 +99,9 @@ class Job(NamedTuple):
         x = self.start
         here = self.problem.evaluate(x)
         state = self.method.init(x, Oracle(here.grad, here.value, self.problem))
-        try:
-            step, reads_value = jax.eval_shape(self._step, x, state, here.grad, None), False
-        except MissingValue:
-            step, reads_value = jax.eval_shape(self._step, x, state, here.grad, here.value), True
+        step = jax.eval_shape(self._step_without_value, x, state, here.grad)
+        if reads_value := step is None:
+            step = jax.eval_shape(self._step, x, state, here.grad, here.value)
         here = trees.cast_like(here, here)
         carries_grad = step.evaluation is not None or not self.pace.blocks
         reads_value |= "value" in self.options.until or not self.problem.gradient_shows_all
