@@ -99,18 +99,28 @@ def cast_like(tree: Any, model: Any) -> Any:
     return jax.tree.map(cast, tree, model)
 
 
+def _list_shape(node: Any) -> tuple[int, ...] | None:
+    if not isinstance(node, list):
+        return () if (isinstance(node, int) or is_number(node)) and not np.ndim(node) else None
+    shapes = set(map(_list_shape, node))
+    inner = shapes.pop() if len(shapes) == 1 else None
+    return None if inner is None else (len(node), *inner)
+
+
+def spells_array(node: Any) -> bool:
+    """Whether this is a list of numbers, or of equal such lists: one array, not a container."""
+    return isinstance(node, list) and _list_shape(node) is not None
+
+
 def as_floats(tree: Any) -> Any:
-    """A user's numbers as float arrays. A list is one array; other containers stay."""
+    """A user's numbers as float or complex arrays."""
 
     def convert(leaf: Any) -> Array:
         leaf = jnp.array(leaf)
-        return leaf if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf.astype(float)
-
-    def is_vector(node: Any) -> bool:
-        return isinstance(node, list) and all(np.ndim(v) == 0 for v in jax.tree.leaves(node))
+        return leaf if jnp.issubdtype(leaf.dtype, jnp.inexact) else leaf.astype(float)
 
     with jax.ensure_compile_time_eval():
-        return jax.tree.map(convert, tree, is_leaf=is_vector)
+        return jax.tree.map(convert, tree, is_leaf=spells_array)
 
 
 def as_pytree(fn: Callable[..., T]) -> Callable[..., T]:

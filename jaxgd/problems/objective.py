@@ -3,6 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
+import jax
+import numpy as np
+
 from jaxgd import checks, trees
 from jaxgd.problems.pytree import Objective, as_point, as_start
 from jaxgd.problems.training import Training, as_seed
@@ -27,6 +30,7 @@ def objective(
         fn: a pure function that returns one real number.
         x0: any pytree. Its real and complex leaves are optimised and the others are carried
             along, unless it has only integers, which become floats. A list of numbers is a vector.
+            In an Equinox module, Python floats beside arrays are settings, and are carried too.
         args: data for `fn`. It is traced, so new data of the same shape compiles nothing.
         has_aux: `fn` returns `(value, aux)`, and a `Solution` holds the last `aux`.
         minimiser: the solution, if known, for the "distance" metric.
@@ -47,7 +51,7 @@ def objective(
     if not isinstance(args, tuple | list):
         raise TypeError(f"args must be a tuple such as (data,), not a {type(args).__name__}")
     minimiser = None if minimiser is None else as_point(minimiser)
-    parts = as_start(x0), trees.as_pytree(fn), tuple(args)
+    parts = as_start(x0), trees.as_pytree(fn), jax.tree.map(_as_data, tuple(args))
     if batch_size is None and not takes_key and state is None:
         return Objective(*parts, has_aux=bool(has_aux), minimiser=minimiser)
     if has_aux:
@@ -57,3 +61,8 @@ def objective(
             raise TypeError("batch_size sets a shape: in a grid, write it as integers")
         batch_size = checks.whole_number("batch_size", batch_size, 1)
     return Training(*parts, as_seed(seed), state, batch_size, bool(takes_key), minimiser=minimiser)
+
+
+def _as_data(leaf: Any) -> Any:
+    """A pandas or xarray object becomes the array that it holds."""
+    return np.asarray(leaf) if hasattr(leaf, "to_numpy") else leaf

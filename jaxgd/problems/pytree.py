@@ -1,5 +1,6 @@
 """Any differentiable function of a pytree."""
 
+import dataclasses
 import numbers
 from collections.abc import Callable
 from typing import Any, Self
@@ -7,9 +8,9 @@ from typing import Any, Self
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
+from jaxgd import trees
 from jaxgd.problems.base import Problem
 from jaxgd.trees import Params
 
@@ -47,28 +48,47 @@ class Objective(Problem):
         return eqx.filter(self.x0, eqx.is_inexact_array)
 
     def restore(self, params: Params) -> Params:
-        return eqx.combine(params, self.x0)
+        whole = eqx.combine(params, self.x0)
+        return jax.tree.map(lambda v: v.value if isinstance(v, _Setting) else v, whole)
 
     def starting_at(self, x0: Params) -> Self:
         return super().starting_at(as_start(x0))
 
 
+@dataclasses.dataclass(frozen=True)
+class _Setting:
+    """Hides a float from all that would trace or optimise it."""
+
+    value: float
+
+
+def _has(kind: Any, tree: Any) -> bool:
+    leaves = filter(eqx.is_array_like, jax.tree.leaves(tree))
+    return any(jnp.issubdtype(jnp.result_type(leaf), kind) for leaf in leaves)
+
+
 def as_point(x: Params) -> Params:
     """Floats become arrays. Integers are left alone, unless they can only be coordinates."""
-    if isinstance(x, list | tuple) and x and all(isinstance(v, numbers.Number) for v in x):
+    if isinstance(x, tuple) and all(isinstance(v, numbers.Number) for v in x):
         x = jax.tree.map(lambda v: v * 1.0, x)
-        x = np.asarray(x) if isinstance(x, list) else x
+    wanted = jnp.inexact if _has(jnp.inexact, x) else jnp.integer
+    has_arrays = any(map(eqx.is_inexact_array, jax.tree.leaves(x)))
 
-    def kind_is(leaf: Any, kind: Any) -> bool:
-        return eqx.is_array_like(leaf) and jnp.issubdtype(jnp.result_type(leaf), kind)
+    def convert(part: Any) -> Any:
+        if not _has(wanted, part):
+            return part
+        part = trees.as_floats(part) if isinstance(part, list) else part
+        return jnp.asarray(part, jnp.result_type(part) if _has(jnp.inexact, part) else float)
 
-    def convert(leaf: Any) -> Any:
-        if kind_is(leaf, jnp.inexact):
-            return jnp.asarray(leaf, jnp.result_type(leaf))
-        return jnp.asarray(leaf, float) if promote and kind_is(leaf, jnp.integer) else leaf
+    def in_module(leaf: Any) -> Any:
+        # As in Equinox, only arrays are weights: weight decay must not shrink a dropout rate.
+        return _Setting(leaf) if has_arrays and type(leaf) is float else convert(leaf)
 
-    promote = not any(kind_is(leaf, jnp.inexact) for leaf in jax.tree.leaves(x))
-    return jax.tree.map(convert, x)
+    return jax.tree.map(
+        lambda n: jax.tree.map(in_module, n) if isinstance(n, eqx.Module) else convert(n),
+        x,
+        is_leaf=lambda n: isinstance(n, eqx.Module) or trees.spells_array(n),
+    )
 
 
 def as_start(x0: Params) -> Params:

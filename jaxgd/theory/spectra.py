@@ -14,6 +14,7 @@ from jaxgd.preconditioners import Preconditioner, as_preconditioner
 from jaxgd.problems.base import MAX_EIGENBASIS_DIM, Modes, Problem
 from jaxgd.problems.objective import objective
 from jaxgd.problems.quadratic import ROUNDING, ConstantHessian, Quadratic, modes_of
+from jaxgd.problems.training import Training
 from jaxgd.theory.lanczos import extremes
 from jaxgd.trees import Params, Scalar, matmul
 
@@ -197,8 +198,10 @@ class Sharpness(eqx.Module):
         self.max_products = checks.whole_number("max_products", max_products, 1)
 
     def __call__(self, x: Params, state: Any = None) -> Array:
-        point = self.problem.params(x)
-        found = _iterated(self.problem, point, None, self.tol, self.max_products, _WANTED["max"], 0)
+        problem, point = self.problem, self.problem.params(x)
+        if state is not None and isinstance(problem, Training):
+            problem = problem.with_state(state)
+        found = _iterated(problem, point, None, self.tol, self.max_products, _WANTED["max"], 0)
         return jnp.where(found.converged, found.max, jnp.nan)
 
 
