@@ -5,7 +5,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from rich.filesize import decimal
 
+from jaxgd.capacity import NEGLIGIBLE_BYTES, free_bytes, nbytes
 from jaxgd.solver.job import Job
 from jaxgd.solver.lanes import Lanes
 from jaxgd.solver.loop import advance, has_work
@@ -26,9 +28,14 @@ def _read(job: Job, run: Run) -> dict[str, Any]:
 
 def blank_records(job: Job, run: Run) -> dict[str, Any]:
     """All NaN, which records past a run's end stay."""
-    return jax.tree.map(
-        lambda v: jnp.full((job.options.records, *v.shape), jnp.nan, v.dtype), _read(job, run)
-    )
+    count, record = job.options.records, _read(job, run)
+    needed = count * nbytes(record)
+    if needed > NEGLIGIBLE_BYTES and needed > (free := free_bytes(jax.local_devices()[0])):
+        raise MemoryError(
+            f"history: {count:,} records need {decimal(needed)}, and {decimal(free)} is free; "
+            "lower max_steps, or record less often with jaxgd.History(..., every=n)"
+        )
+    return jax.tree.map(lambda v: jnp.full((count, *v.shape), jnp.nan, v.dtype), record)
 
 
 def advance_recording(

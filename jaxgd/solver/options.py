@@ -19,7 +19,7 @@ BUILT_IN_METRICS = (
     "function_evaluations",
     "gradient_evaluations",
 )
-_RESERVED = (*BUILT_IN_METRICS, "x", "step")
+_RESERVED = (*BUILT_IN_METRICS, "x", "step", "state")
 
 Metrics: TypeAlias = Mapping[str, Callable[[Params], Any]] | Iterable[str] | None
 

@@ -6,28 +6,15 @@ from typing import Any
 
 import jax
 import numpy as np
-import psutil
 from rich.filesize import decimal
 
 from jaxgd import trees
+from jaxgd.capacity import NEGLIGIBLE_BYTES, free_bytes, nbytes
 from jaxgd.problems.base import Problem
 from jaxgd.solver.options import Options
 
 _BYTES_OF_A_CELL = 128  # its results, and the indices that lead to it
 _MARKED = 1009  # a number of runs that no other axis is likely to have as its length
-
-
-def nbytes(tree: Any) -> int:
-    """Of arrays, or of their shapes."""
-    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
-
-
-def free_bytes(device: Any = None) -> int:
-    """On a device that has memory of its own, or else on the host."""
-    stats = None if device is None else device.memory_stats()
-    if stats and "bytes_limit" in stats:
-        return stats["bytes_limit"] - stats["bytes_in_use"]
-    return psutil.virtual_memory().available
 
 
 def recorded_bytes(options: Options, keep_params: bool, x: Any) -> int:
@@ -40,7 +27,7 @@ def recorded_bytes(options: Options, keep_params: bool, x: Any) -> int:
 def check_results(cells: int, bytes_each: int = 0) -> None:
     """Refuse a sweep whose results cannot fit on the host."""
     needed = cells * (_BYTES_OF_A_CELL + bytes_each)
-    if needed > 2**26 and needed > (free := free_bytes()):
+    if needed > NEGLIGIBLE_BYTES and needed > (free := free_bytes()):
         raise MemoryError(
             f"the results of {cells:,} runs need {decimal(needed)}, and {decimal(free)} is free; "
             "use a smaller grid, or keep less of each run (history, metrics, keep_params)"
@@ -56,7 +43,7 @@ def _working_bytes(executable: Any) -> int:
 def check_device(compiled: Iterable[Any], workers: int, device: Any) -> None:
     """Refuse compiled code that cannot fit beside its data, which is in place already."""
     needed = workers * max(_working_bytes(program.runtime_executable()) for program in compiled)
-    if needed > 2**26 and needed > (free := free_bytes(device)):
+    if needed > NEGLIGIBLE_BYTES and needed > (free := free_bytes(device)):
         raise MemoryError(
             f"the runs need {decimal(needed)} on {device}, and {decimal(free)} is free; "
             "use less data a step, or record less"
