@@ -7,6 +7,7 @@ import numpy as np
 import optax
 import pytest
 import xarray as xr
+from jax.tree_util import Partial
 
 import jaxgd
 from jaxgd import conditioned_quadratic, gd, sweep
@@ -107,6 +108,16 @@ def test_data_in_a_closure_and_a_late_change_of_schedule_are_noticed(tmp_path):
     for change in ({"last_row": 1 + 1e-9}, {"drop_at": 51}):
         with pytest.raises(ValueError, match="different sweep"):
             train(**change)
+
+
+@pytest.mark.slow
+def test_new_data_for_a_metric_is_noticed(tmp_path):
+    def against(target):
+        return small(tmp_path, metrics={"held_out": Partial(jnp.vdot, np.full(2, target))})
+
+    against(1.0)
+    with pytest.raises(ValueError, match="different sweep"):
+        against(2.0)
 
 
 def test_a_checkpoint_of_format_1_opens_under_other_versions(tmp_path, monkeypatch, runs_made):

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+import xarray as xr
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxgd
@@ -177,6 +178,12 @@ def test_training_can_be_tuned_but_has_no_rate_to_check():
     assert run.value < 1.05 * np.mean((X @ SOLUTION - NOISY) ** 2) / 2
     with pytest.raises(AssertionError, match="nothing could be checked"):
         jaxgd.assert_contraction(run)
+
+
+def test_a_cell_of_another_grid_is_refused():
+    cell = xr.Dataset(coords={"step_size": 1.0, "seed": 2})
+    with pytest.raises(ValueError, match="seed = 2, which is not in the grid"):
+        jaxgd.solve_cell(regression, gd, {"step_size": [1.0], "seed": 3}, cell)
 
 
 def test_training_needs_a_method():

@@ -34,6 +34,9 @@ def solve_cell(
     """
     cells = Grid(grid)
     places = {name: _place(cell, name, axis.labels) for name, axis in cells.axes.items()}
+    for name, value in cells.plain.items():
+        if name in cell.coords:
+            _place(cell, name, np.array([value]))
     builders = make_builders({PROBLEM: problem, METHOD: method}, cells)
     if not options.keys() & {"steps", "max_steps", "tol", "atol", "until"}:
         options |= _stopping_rules(cell.attrs)

@@ -90,7 +90,7 @@ def fingerprint(problems: Batch, methods: Batch, options: Options) -> dict[str, 
     middle = [row(batch.table, batch.size // 2) for batch in (problems, methods)]
     numbers, skeleton = trees.split((*middle, options))
     lowered = jax.jit(_probe, static_argnums=1).lower(numbers, skeleton)
-    data = trees.split((problems.table, methods.table))[0]
+    data = trees.split((problems.table, methods.table, options.own_metrics))[0]
     return {
         "digest": _digest([lowered.as_text(), *data]),
         "probe": np.asarray(lowered.compile()(numbers)).tolist(),
