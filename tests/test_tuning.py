@@ -48,6 +48,12 @@ def test_what_disqualifies_a_setting():
         best(runs.sel(rate=[0.1]))
 
 
+def test_a_run_that_gave_up_does_not_win_by_its_cost():
+    runs = table().sel(kappa=10, seed=0).rename(steps="gradient_evaluations", value="val.loss")
+    runs.status.loc[0.1] = Status.STALLED
+    assert best(runs, "gradient_evaluations").rate == 0.2 and best(runs, "val/loss").rate == 0.1
+
+
 def test_a_group_without_a_winner():
     winners = best(table(), "value", per="rate")
     assert_array_equal(winners.kappa, [np.nan, 10, 2])

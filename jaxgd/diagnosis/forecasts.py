@@ -100,7 +100,7 @@ def _measure(problem: Problem, route: Route, method: Any, tol: float, budget: in
         problem,
         preconditioned(method, scales**2),
         metrics={"error": Partial(_distance, minimiser, 1 / scales)},
-        until={"error": tol * np.linalg.norm((start - minimiser) / scales)},
+        until={"error": tol * float(_distance(minimiser, 1 / scales, start))},
         max_steps=budget,
     )
     return float(solution.steps) if solution.status == Status.CONVERGED else np.inf

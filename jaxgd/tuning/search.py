@@ -164,6 +164,8 @@ def search(
             f"no step size that was tried gives a run that qualifies by {metric}: raise "
             "max_steps, loosen the tolerance, or ask for the least value after steps="
         )
+    if metric == "steps" and trials.cost == 0:  # the start meets the goal: any step ties
+        trials.point = [np.log(0.5), friction.centre]
     step, momentum = map(float, trials.settings(*np.exp(trials.point)))
     score = -trials.cost if maximize else trials.cost
     spent += trials.evaluations

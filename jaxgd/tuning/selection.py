@@ -1,11 +1,18 @@
 """The winning setting of a sweep."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 import xarray as xr
 
 from jaxgd.status import Status
+
+# A run that gave up is cheap, and must not win for that.
+_WORST_ALLOWED: dict[Hashable, Status] = {
+    "steps": Status.CONVERGED,
+    "function_evaluations": Status.COMPLETED,
+    "gradient_evaluations": Status.COMPLETED,
+}
 
 
 def default_metric(runs: xr.Dataset) -> str:
@@ -16,14 +23,15 @@ def scores(runs: xr.Dataset, metric: str | xr.DataArray) -> xr.DataArray:
     """The metric in every run, and NaN in those that failed."""
     status = runs["status"]
     if isinstance(metric, str):
+        metric = metric.replace("/", ".")  # as the Dataset spells it
         if metric not in runs.data_vars:
             choices = [str(name) for name, v in runs.data_vars.items() if v.dims == status.dims]
             raise ValueError(f"metric: runs has no {metric!r}, only {', '.join(choices)}")
         metric = runs[metric]
     if extra := [dim for dim in metric.dims if dim not in status.dims]:
         raise ValueError(f"metric must be one number a run, but it varies along {extra[0]!r}")
-    sound = status == Status.CONVERGED if metric.name == "steps" else status < Status.DIVERGED
-    return metric.where(sound & np.isfinite(metric))
+    worst = _WORST_ALLOWED.get(metric.name, Status.STALLED)
+    return metric.where((status <= worst) & np.isfinite(metric))
 
 
 def best(
@@ -37,7 +45,7 @@ def best(
     """The runs of the setting with the best mean over seeds.
 
     One failed seed disqualifies a setting. A run has failed if it diverged, met a NaN or has a
-    metric that is not finite; and for "steps", unless it converged.
+    metric that is not finite; and for a count of steps or evaluations, unless it reached its goal.
 
     Args:
         runs: from `sweep`, whole or in part.
