@@ -145,8 +145,9 @@ def _rate_slack(run: Facts, rate: Array) -> Array:
     travelled = trees.norm(_scaled(modes.gradient - left, 1 / modes.eigenvalues))
     least = modes.epsilon * jnp.nan_to_num(abs(travelled - modes.start_norm), posinf=0) / 2
     least = least if shapes is None else jnp.zeros_like(least)
-    choices = [exact.best(level, leeway) for level in (least, noise) for leeway in (0.5, 2)]
-    choices += list(jax.vmap(Fit.best, (0, None))(fits, noise))
+    levels = (least, modes.epsilon / 2), (noise, 2 * modes.epsilon)
+    choices = [exact.best(level, leeway, eps) for level, eps in levels for leeway in (0.5, 2)]
+    choices += list(jax.vmap(lambda fit: fit.best(noise, eps=modes.epsilon))(fits))
     return settled_slack(fits, jnp.stack(choices), rate, window, noise, modes.epsilon)
 
 

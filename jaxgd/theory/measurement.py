@@ -30,9 +30,12 @@ class Fit(NamedTuple):
     q: list[Array]
     spread: Any
 
-    def best(self, noise: Array, leeway: Array | float = 1) -> Array:
-        """Which estimate to believe, if each step is uncertain by `noise` in norm."""
-        q, eps = self.q, jnp.finfo(self.energy.dtype).eps
+    def best(self, noise: Array, leeway: Array | float = 1, eps: Any = None) -> Array:
+        """Which estimate to believe, if each step is uncertain by `noise` in norm.
+
+        `eps` is the precision of the sums, to judge as a run in another dtype would.
+        """
+        q, eps = self.q, jnp.finfo(self.energy.dtype).eps if eps is None else eps
         blur = noise * jnp.sqrt(self.energy / self.unit) + eps * self.energy
         geometric = abs(q[2] * q[0] - q[1] ** 2) <= 0.2 * leeway * q[1] ** 2
         two_term = (abs(q[0]) > 8 * blur) & geometric
