@@ -19,7 +19,7 @@ promote()
 
 
 def pytest_addoption(parser):
-    parser.addoption("--seeds", type=int, default=4, help="how many each property test tries")
+    parser.addoption("--seeds", type=int, default=5, help="how many each property test tries")
 
 
 @pytest.fixture(autouse=True)
