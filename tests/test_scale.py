@@ -114,7 +114,7 @@ def test_tiles_follow_the_memory_and_not_the_grid(platform):
         return plan.make_plan(platform, 1, free, demand)
 
     assert planned(10**6, 2**40) == planned(10**8, 2**40)
-    assert 1 <= planned(10**6, 2**26).width <= 16 < planned(10**6, 2**40).width
+    assert 1 <= planned(10**6, 2**26).width < 16 <= planned(10**6, 2**40).width
 
 
 def test_sorted_runs_are_dealt_once_each_and_evenly():

@@ -320,3 +320,12 @@ def test_a_bad_grid_is_named(entries, message):
 def test_a_grid_name_may_not_hide_a_result():
     with pytest.raises(ValueError, match="already has a 'rate'"):
         sweep(conditioned_quadratic(2), lambda rate: gd(rate), {"rate": [0.1]})
+
+
+def test_a_fixed_length_run_that_reaches_the_floor_has_its_rate_from_before():
+    problem, sizes = jaxgd.quadratic([1.0, 0.5], [1.0, 0.5]), np.linspace(0.05, 0.9, 18)
+    runs = sweep(problem, gd, {"step_size": sizes}, steps=1000)
+    singles = [jaxgd.solve(problem, gd(size), steps=1000) for size in sizes]
+    assert (runs.status == Status.COMPLETED).all()
+    assert runs.rate_step.values.tolist() == [single.rate_step for single in singles]
+    assert_allclose(runs.rate, 1 - sizes / 2, rtol=1e-5)
