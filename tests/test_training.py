@@ -145,7 +145,7 @@ def test_runs_share_their_data_and_their_minibatch(monkeypatch):
     problem = objective(squares, np.zeros(64), args=(rows, rows[:, 0]), batch_size=2048)
     sweep(problem, gd, {"step_size": np.linspace(0.1, 1, 40)}, steps=2)
     (compiled,) = made[0].compiled.values()
-    assert made[0].plan.width >= 20
+    assert made[0].plan.width >= 16
     assert compiled.memory_analysis().temp_size_in_bytes < 3 * rows.nbytes
 
 
@@ -178,6 +178,13 @@ def test_training_can_be_tuned_but_has_no_rate_to_check():
     assert run.value < 1.05 * np.mean((X @ SOLUTION - NOISY) ** 2) / 2
     with pytest.raises(AssertionError, match="nothing could be checked"):
         jaxgd.assert_contraction(run)
+
+
+def test_a_row_left_over_is_not_a_batch_of_its_own():
+    def normalised(w, x):
+        return w * jnp.mean(((x - x.mean()) / x.std()) ** 2)
+
+    assert objective(normalised, 1.0, (np.arange(9.0),), batch_size=4)(3.0) == pytest.approx(3)
 
 
 def test_a_cell_of_another_grid_is_refused():

@@ -80,17 +80,19 @@ class Training(Objective):
             return fn(self._on(None, self._key(_PASS_KEYS, 0)), 1.0)
         size, count = self.batch_size, self.batches
 
-        def batch(index: Array) -> Any:
+        def batch(index: Any, extra: Any = ()) -> Any:
             # Strided, so that data sorted by label still gives batch norm mixed batches.
             rows = index + count * np.arange(size, dtype=np.int32)
-            return fn(self._on(rows, self._key(_PASS_KEYS, index)), size / self.rows)
+            rows = jnp.append(rows, np.asarray(extra, np.int32))
+            return fn(self._on(rows, self._key(_PASS_KEYS, index)), len(rows) / self.rows)
 
-        rest = np.arange(count * size, self.rows)
-        if rest.size:
-            first = fn(self._on(rest, self._key(_PASS_KEYS, count)), rest.size / self.rows)
+        # Rows left over join a whole batch: alone, one row would have no variance to normalise by.
+        rest = range(count * size, self.rows)
+        if rest:
+            first = batch(np.int32(0), rest)
         else:
             first = optax.tree.zeros_like(jax.eval_shape(batch, np.int32(0)))
-        indices = jnp.arange(count, dtype=jnp.int32)
+        indices = jnp.arange(1 if rest else 0, count, dtype=jnp.int32)
         return lax.scan(lambda t, i: (jax.tree.map(combine, t, batch(i)), None), first, indices)[0]
 
     def _mean(self, fn: Callable[[Objective], Any]) -> Any:
