@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -28,6 +29,15 @@ def strict_promotion(request):
         promote("standard", "allow" if marker.kwargs.get("ranks") else "raise")
     yield
     promote()
+
+
+@pytest.fixture(autouse=True)
+def bounded_code():
+    """Compiled code stays mapped, and at Linux's limit of 65,530 mappings XLA crashes."""
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 40_000:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture
