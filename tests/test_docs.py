@@ -33,6 +33,12 @@ def sample_files(tmp_path, monkeypatch):
         Path(REFERENCE_TABLE).symlink_to(Path(os.environ["JAXGD_DATA"], REFERENCE_TABLE).resolve())
 
 
+def with_marks(page):
+    code = "".join(code for _, code in BLOCK.findall(page.read_text("utf-8")))
+    promotes = re.search(r"flax|optax\.(adam|\w+_schedule)|simplex|l1_ball", code)
+    return pytest.param(page, marks=[pytest.mark.promotes("flax or optax")] if promotes else [])
+
+
 def run_command(words):
     """Commands that set up or test the project are only looked up, since CI itself is one."""
     if words[0] == "jaxgd":
@@ -44,7 +50,7 @@ def run_command(words):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", map(with_marks, PAGES), ids=lambda page: page.name)
 def test_the_code_on_a_page_runs(page, sample_files, capsys):
     names, printed = {"__name__": "__main__"}, None
     for language, code in BLOCK.findall(page.read_text("utf-8")):

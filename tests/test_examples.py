@@ -68,7 +68,7 @@ def test_momentum_map(run):
 
 def test_line_search(run):
     fixed, halving, doubling = run("line_search").runs.values()
-    assert max(halving.steps, doubling.steps) < 0.6 * fixed.steps
+    assert max(int(halving.steps), int(doubling.steps)) < 0.6 * int(fixed.steps)
     assert fixed.gradient_evaluations == fixed.steps + 1 < doubling.gradient_evaluations
     assert halving.function_evaluations > 2 * halving.steps
 
@@ -114,11 +114,13 @@ def test_entropic(run):
     assert (np.diff(example.gaps) > 0).all()
 
 
+@pytest.mark.promotes("flax")
 def test_digits_models(run):
     accuracy = run("digits_models").accuracy
     assert accuracy["Flax"] > 0.95 and accuracy["Equinox"] > 0.95
 
 
+@pytest.mark.promotes("flax")
 def test_digits_rates(run):
     example = run("digits_rates")
     runs, winners = example.runs, example.winners
@@ -128,6 +130,7 @@ def test_digits_rates(run):
     assert 1 / 3 < winners.step_size.sel(optimizer="gradient descent") / float(example.edge) < 3
 
 
+@pytest.mark.promotes("flax")
 def test_digits_regularised(run):
     example = run("digits_regularised")
     losses = example.runs.validation_loss.values
@@ -148,6 +151,7 @@ def test_own_method(run):
     assert_allclose(marks.edge * L, 3.8 / 0.64, rtol=0.01)
 
 
+@pytest.mark.promotes("flax")
 def test_sharpness(run):
     runs = run("sharpness").runs
     share = runs.history_sharpness * runs.step_size / 2

@@ -115,6 +115,7 @@ def test_every_gradient_is_counted():
     assert found.gradient_evaluations == pytest.approx(len(calls), rel=0.05)
 
 
+@pytest.mark.promotes("optax")
 @pytest.mark.slow
 @pytest.mark.parametrize("name", models.TUNING_TASKS)
 def test_as_good_as_a_full_grid_for_a_tenth_of_its_gradients(name):
