@@ -59,6 +59,7 @@ for axis, name in ((plt.gca().xaxis, "learning_rate"), (plt.gca().yaxis, "weight
     axis.set_ticks(np.arange(len(grid[name])) + 0.5, [f"{value:.1g}" for value in grid[name]])
     axis.set_label_text(name.replace("_", " "))
 place = [np.searchsorted(grid[name], winner[name]) + 0.5 for name in mean.dims]
-plt.annotate(f"{accuracy:.1%}\nright", place, ha="center", va="center")
-plt.colorbar(mesh, extend="max", label="validation loss, mean of 5 seeds")
+plt.annotate(f"best:\n{accuracy:.1%}\naccurate", place, ha="center", va="center")
+label = "validation loss, mean of 5 seeds"
+plt.colorbar(mesh, extend="max", label=label, ticks=[0.2, 0.5, 1, 2], format="%g").minorticks_off()
 save("digits_regularised")
