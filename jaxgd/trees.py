@@ -146,7 +146,7 @@ def matrix_of(linear: Callable[[Params], Params], x: Params) -> Array:
     """The matrix of a linear map between pytrees like x."""
     vector, unravel = ravel_real(x)
     identity = jnp.eye(vector.size, dtype=vector.dtype)
-    return jax.lax.map(lambda e: ravel_real(linear(unravel(e)))[0], identity, batch_size=64).T
+    return jax.lax.map(lambda e: flat(linear(unravel(e))), identity, batch_size=64).T
 
 
 def flat(tree: Params) -> Array:

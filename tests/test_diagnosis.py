@@ -194,7 +194,7 @@ def test_names_stay_text():
     ("X", "options", "message"),
     [
         (UNEVEN, {"names": ["a"]}, "names must be a list of 4"),
-        (UNEVEN, {"tol": 1}, "tol must be below 1"),
+        (UNEVEN, {"tol": 1}, "tol must be between 0 and 1"),
         (UNEVEN, {"x0": [np.nan] * 4}, "x0 must be finite"),
         (UNEVEN * [1, 1e200, 1, 1], {"names": NAMES}, "column 'b' has a size of"),
         (0 * UNEVEN, {}, "every column of the data is zero"),

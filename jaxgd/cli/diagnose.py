@@ -4,14 +4,14 @@ import argparse
 
 from rich.console import RenderableType
 
+from jaxgd import checks
 from jaxgd.cli import problems
 from jaxgd.cli.session import Outcome
 from jaxgd.diagnosis import diagnose
 
 
 def run(options: argparse.Namespace) -> Outcome:
-    if not 0 < options.tol < 1:
-        raise ValueError(f"--tol must be between 0 and 1, not {options.tol:g}")
+    checks.fraction("--tol", options.tol)
     named = problems.load(options)
     if named is None:
         raise ValueError("name the FILE to diagnose, as in: jaxgd diagnose data.csv --target price")

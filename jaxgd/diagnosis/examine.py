@@ -55,8 +55,7 @@ def diagnose(
         problem = problem.starting_at(x0)
     if checks.is_traced(problem):
         raise TypeError("problem is traced: call diagnose outside jit and vmap")
-    if checks.at_least("tol", tol, 0, strictly=True) >= 1:
-        raise ValueError(f"tol must be below 1, not {tol!r}")
+    tol = checks.fraction("tol", tol)
     flat = in_one_vector(problem)
     checks.finite("x0", flat.x0)
     found = survey(flat, _names(problem, names), may_sample=not verify)
@@ -82,7 +81,7 @@ def diagnose(
         max_stable_step=2 / L if L > 0 else None,
         best_step=2 / (L + ways[0].mu) if ways else None,
         findings=(*findings, *_precision(flat, ways)),
-        tol=float(tol),
+        tol=tol,
         accuracy=accuracy,
         forecasts=expected,
         code=_advice(expected),

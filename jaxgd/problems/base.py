@@ -121,3 +121,10 @@ class Problem(Function):
     def eigenbasis(self) -> Eigenbasis | None:
         """The diagonal form of a quadratic of moderate size; None for any other problem."""
         return None
+
+
+def require_problem(problem: Any) -> Problem:
+    """For an argument that a plain function cannot stand for."""
+    if not isinstance(problem, Problem):
+        raise TypeError(f"problem must be a jaxgd problem, such as an objective, not {problem!r}")
+    return problem

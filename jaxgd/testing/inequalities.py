@@ -201,15 +201,15 @@ def assert_bregman_decrease(
         signed: the iterates are u − v from `eg_pm`, and z may have either sign.
     """
     problem = _as_problem(problem, iterates)
-    points, z = _points(problem, iterates), trees.ravel_real(problem.params(solution))[0]
+    points, z = _points(problem, iterates), trees.flat(problem.params(solution))
     if not signed and (z < 0).any():
         raise ValueError("solution must not be negative; pass signed=True for eg_pm")
-    first = trees.ravel_real(jax.tree.map(lambda leaf: leaf[0], points))[0]
+    first = trees.flat(jax.tree.map(lambda leaf: leaf[0], points))
     product = jnp.where(first == 0, DEFAULT_START**2, 2 * first**2)  # u·v never changes
 
     def weights(x: Params) -> tuple[Array, Array]:
         """The weights, and those that they are heading for."""
-        vector = trees.ravel_real(x)[0]
+        vector = trees.flat(x)
         if not signed:
             return vector[None], z[None]
         larger = (abs(vector) + jnp.sqrt(vector**2 + 4 * product)) / 2
@@ -218,7 +218,7 @@ def assert_bregman_decrease(
 
     def sides(x: Params, following: Params, alpha: Array) -> tuple[Array, ...]:
         value, grad = problem.evaluate(x)
-        gap, g = value if f_min is None else (value - f_min) / 2, trees.ravel_real(grad)[0]
+        gap, g = value if f_min is None else (value - f_min) / 2, trees.flat(grad)
         (now, target), (then, _) = weights(x), weights(following)
         if step_size is None:
             alpha = jnp.minimum(gap / jnp.sum(now.sum(axis=0) * g**2), MAX_EXPONENT / abs(g).max())

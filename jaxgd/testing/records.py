@@ -11,7 +11,7 @@ import xarray as xr
 from jaxgd import checks
 from jaxgd.methods.base import Recurrence
 from jaxgd.methods.optax_bridge import as_method
-from jaxgd.problems.base import Modes, Problem
+from jaxgd.problems.base import Modes, require_problem
 from jaxgd.problems.vector import VectorProblem
 from jaxgd.solver.solution import Solution
 from jaxgd.sweeps.dataset import (
@@ -68,8 +68,7 @@ def as_record(runs: Any, problem: Any, method: Any) -> Record:
     problem, method = problem or own_problem, method or own_method
     if problem is None or method is None:
         return Record(dataset, problem)
-    if not isinstance(problem, Problem):
-        raise TypeError(f"problem must be a jaxgd problem, such as an objective: {problem!r}")
+    problem = require_problem(problem)
     if isinstance(problem, VectorProblem) and problem.x0.ndim > 1:
         raise ValueError("problem must be one problem, not a batch; use jaxgd.sweep for many")
     method = as_method(method)

@@ -34,7 +34,7 @@ def move(method: Method, function: Function, at: Position) -> tuple[Position, Ar
         x, change = optax.tree.add(at.x, step.increment), step.increment
     else:
         x, change = step.point, optax.tree.sub(step.point, at.x)
-    return Position(trees.cast_like(x, at.x), step.state), trees.ravel_real(change)[0]
+    return Position(trees.cast_like(x, at.x), step.state), trees.flat(change)
 
 
 class Bowl(Function):

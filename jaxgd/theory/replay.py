@@ -75,7 +75,7 @@ def _trace(
 
     def shaken(shake: Array, key: Array, at: Position) -> tuple[Position, Array, Array]:
         ahead, change = move(methods(shake), problem, at)
-        x = trees.ravel_real(ahead.x)[0]
+        x = trees.flat(ahead.x)
         x += shake * (abs(x) + floor) * jax.random.uniform(key, x.shape, x.dtype, -1, 1)
         return trees.cast_like(ahead._replace(x=unravel(x)), at), change, x
 
@@ -98,7 +98,7 @@ def _trace(
 
 
 def _flat_gradient(problem: Problem, x: Params) -> Array:
-    return trees.ravel_real(problem.evaluate(x).grad)[0]
+    return trees.flat(problem.evaluate(x).grad)
 
 
 def _gradient_norm(problem: Problem, trace: _Trace, steps: Array) -> tuple[Array, Array]:

@@ -11,7 +11,7 @@ from jax import Array
 
 from jaxgd import checks, trees
 from jaxgd.preconditioners import Preconditioner, as_preconditioner
-from jaxgd.problems.base import MAX_EIGENBASIS_DIM, Modes, Problem
+from jaxgd.problems.base import MAX_EIGENBASIS_DIM, Modes, Problem, require_problem
 from jaxgd.problems.objective import objective
 from jaxgd.problems.quadratic import ROUNDING, ConstantHessian, Quadratic, modes_of
 from jaxgd.problems.training import Training
@@ -157,10 +157,10 @@ def _iterated(
     root: Any = 1
     if M is not None:
         weights = M.apply(M.fit(problem.start, lambda: problem), optax.tree.ones_like(x))
-        root = jnp.sqrt(trees.ravel_real(weights)[0])
+        root = jnp.sqrt(trees.flat(weights))
 
     def product(v: Array) -> Array:
-        return root * trees.ravel_real(problem.hvp(x, unravel(root * v)))[0]
+        return root * trees.flat(problem.hvp(x, unravel(root * v)))
 
     # Folded, so that it is not the vector that the user drew from the same small seed.
     key = jax.random.fold_in(jax.random.key(seed), 0x1A2C205)
@@ -192,9 +192,7 @@ class Sharpness(eqx.Module):
     max_products: int
 
     def __init__(self, problem: Problem, *, tol: Scalar = 1e-3, max_products: int = 500) -> None:
-        if not isinstance(problem, Problem):
-            raise TypeError(f"problem must be a jaxgd problem, such as an objective: {problem!r}")
-        self.problem, self.tol = problem, checks.at_least("tol", tol, 0)
+        self.problem, self.tol = require_problem(problem), checks.at_least("tol", tol, 0)
         self.max_products = checks.whole_number("max_products", max_products, 1)
 
     def __call__(self, x: Params, state: Any = None) -> Array:

@@ -8,7 +8,7 @@ import xarray as xr
 
 from jaxgd import checks
 from jaxgd.preconditioners import Preconditioner
-from jaxgd.problems.base import Problem
+from jaxgd.problems.base import Problem, require_problem
 from jaxgd.problems.quadratic import ConstantHessian
 from jaxgd.solver.options import DEFAULT_MAX_STEPS
 from jaxgd.sweeps.sweep import sweep
@@ -135,9 +135,7 @@ def search(
     **options: Any,
 ) -> Tuning:
     """`tune`, with the settings that it found, their score, and what finding them cost."""
-    if not isinstance(problem, Problem):
-        raise TypeError(f"problem must be a jaxgd problem, such as an objective, not {problem!r}")
-    knobs = Knobs(constructor, problem)
+    knobs = Knobs(constructor, require_problem(problem))
     options = {name: value for name, value in options.items() if value is not None}
     has_goal = bool(options.keys() & {"tol", "atol", "until", "steps"})
     wants_formula = isinstance(problem, ConstantHessian) and not has_goal and metric is None
