@@ -22,6 +22,7 @@ import scipy.special
 from sklearn import datasets, linear_model
 
 import jaxgd
+from jaxgd import solve, sweep  # by name, or the first call would pay for importing them
 
 Contender = Callable[[float], Any]
 _BUDGET = 100_000
@@ -29,7 +30,7 @@ _JAXOPT = {"maxiter": _BUDGET, "implicit_diff": False, "unroll": False}
 
 
 class Workload(NamedTuple):
-    answer: np.ndarray
+    answer: Callable[[], np.ndarray]
     contenders: dict[str, Contender]
 
 
@@ -104,15 +105,15 @@ def logistic(name: str) -> Workload:
         return value / len(y), (w - X.T @ (y * scipy.special.expit(-margins))) / len(y)
 
     contenders = {
-        "jaxgd": lambda _: jaxgd.solve(jaxgd.logistic(X, y, l2=1 / len(y))).x,
-        "jaxgd, problem built": lambda _: jaxgd.solve(problem).x,
+        "jaxgd": lambda _: solve(jaxgd.logistic(X, y, l2=1 / len(y))).x,
+        "jaxgd, problem built": lambda _: solve(problem).x,
         **_jax_peers(_logistic_loss, zero, X.toarray(), y),
         "SciPy": partial(_scipy, by_hand, zero),
         "scikit-learn newton-cholesky, dense": partial(scikit, "newton-cholesky", X.toarray()),
     }
     for solver in ("liblinear", "newton-cholesky", "newton-cg"):
         contenders[f"scikit-learn {solver}"] = partial(scikit, solver, X)
-    return Workload(scikit("newton-cholesky", X, 1e-15), contenders)
+    return Workload(partial(scikit, "newton-cholesky", X, 1e-15), contenders)
 
 
 def lasso(rows: int, columns: int, correlation: float) -> Workload:
@@ -139,13 +140,13 @@ def lasso(rows: int, columns: int, correlation: float) -> Workload:
     problem, penalty = jaxgd.least_squares(X, y), jaxgd.penalties.l1(weight)
 
     contenders = {
-        "jaxgd": lambda _: jaxgd.solve(jaxgd.least_squares(X, y), penalty=penalty).x,
-        "jaxgd, problem built": lambda _: jaxgd.solve(problem, penalty=penalty).x,
+        "jaxgd": lambda _: solve(jaxgd.least_squares(X, y), penalty=penalty).x,
+        "jaxgd, problem built": lambda _: solve(problem, penalty=penalty).x,
         "jaxopt": lambda tol: fista(tol, *on_device),
         "scikit-learn": partial(scikit, False),
         "scikit-learn, Gram": partial(scikit, True),
     }
-    return Workload(scikit(False, 1e-15), contenders)
+    return Workload(partial(scikit, False, 1e-15), contenders)
 
 
 def _rosenbrock(x: Any, shift: Any) -> Any:
@@ -162,14 +163,12 @@ def rosenbrock(dim: int) -> Workload:
         return scipy.optimize.rosen(x), scipy.optimize.rosen_der(x)
 
     contenders = {
-        "jaxgd": lambda _: jaxgd.solve(jaxgd.objective(_rosenbrock, x0, (shift,))).x,
-        "jaxgd, atol": lambda tol: (
-            jaxgd.solve(jaxgd.objective(_rosenbrock, x0, (shift,)), atol=tol).x
-        ),
+        "jaxgd": lambda _: solve(jaxgd.objective(_rosenbrock, x0, (shift,))).x,
+        "jaxgd, atol": lambda tol: solve(jaxgd.objective(_rosenbrock, x0, (shift,)), atol=tol).x,
         **_jax_peers(_rosenbrock, zero, 0.0),
         "SciPy": partial(_scipy, by_hand, zero),
     }
-    return Workload(np.ones(dim), contenders)
+    return Workload(partial(np.ones, dim), contenders)
 
 
 def plain_logistic(name: str) -> Workload:
@@ -180,8 +179,8 @@ def plain_logistic(name: str) -> Workload:
         _logistic_loss, np.zeros(X.shape[1]), jax.device_put((X.toarray(), y))
     )
     ours = {
-        "jaxgd": lambda _: jaxgd.solve(problem).x,
-        "jaxgd, atol": lambda tol: jaxgd.solve(problem, atol=tol).x,
+        "jaxgd": lambda _: solve(problem).x,
+        "jaxgd, atol": lambda tol: solve(problem, atol=tol).x,
     }
     return Workload(answer, {**ours, **{name: contenders[name] for name in _JAX_LBFGS}})
 
@@ -194,15 +193,13 @@ def many_solves(count: int, dim: int) -> Workload:
         return jaxgd.objective(_rosenbrock, zero, (shift,))
 
     def ours(**options: Any) -> np.ndarray:
-        return jaxgd.sweep(
-            build, jaxgd.lbfgs(), {"shift": shifts}, keep_params=True, **options
-        ).x.values
+        return sweep(build, jaxgd.lbfgs(), {"shift": shifts}, keep_params=True, **options).x.values
 
     contenders = {"jaxgd": lambda _: ours(), "jaxgd, atol": lambda tol: ours(atol=tol)}
     for name, run in _JAX_LBFGS.items():
         batched = jax.jit(jax.vmap(partial(run, _rosenbrock, zero), (None, 0)))
         contenders[f"{name}, vmapped"] = lambda tol, batched=batched: batched(tol, shifts)
-    return Workload(np.add.outer(shifts, np.ones(dim)), contenders)
+    return Workload(lambda: np.add.outer(shifts, np.ones(dim)), contenders)
 
 
 WORKLOADS: dict[str, Callable[[], Workload]] = {

@@ -1,59 +1,91 @@
 """The time to one accuracy: `solve` with its defaults, and each peer at its loosest tolerance."""
 
+import multiprocessing
 import os
+import time
 import warnings
-from collections.abc import Callable, Iterator
-from functools import partial
-from typing import Any
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from benchmarks.solver_workloads import WORKLOADS, Contender
-from benchmarks.timing import measure
 
 HEADER = ("Workload", "Library", "Error", "First call", "Warm", "First ÷ jaxgd", "Warm ÷ jaxgd")
 ACCURACY = 1e-6
 """‖x − x*‖/‖x*‖, for the worst solve of a batch."""
+_TOLERANCES = (10 ** -np.arange(2, 14.5, 0.5)).tolist()
+_SECONDS_OF_REPEATS = 0.2
+
+
+class Result(NamedTuple):
+    error: float
+    first: float  # seconds, compilation included
+    warm: float  # seconds, the least of the repeats
 
 
 def error(x: Any, answer: np.ndarray) -> float:
     return np.max(np.linalg.norm(x - answer, axis=-1) / np.linalg.norm(answer, axis=-1))
 
 
-def loosest_tolerance(contender: Contender, answer: np.ndarray) -> float | None:
-    """To half a decade; None if the contender never gets there."""
-    tolerances = map(float, 10 ** -np.arange(2, 14.5, 0.5))
-    return next((tol for tol in tolerances if error(contender(tol), answer) <= ACCURACY), None)
+def race(contender: Contender, answer: np.ndarray) -> Result | None:
+    """At the loosest tolerance that will do, to half a decade; None if there is none."""
+
+    def run(tol: float) -> tuple[float, float]:
+        began = time.perf_counter()
+        x = jax.block_until_ready(contender(tol))
+        return time.perf_counter() - began, error(np.asarray(x), answer)
+
+    # The search compiles, so what a first call costs extra is taken before it.
+    extra = run(_TOLERANCES[0])[0]
+    extra -= run(_TOLERANCES[0])[0]
+    for tol in _TOLERANCES:
+        seconds, missed = run(tol)
+        if missed <= ACCURACY:
+            repeats = [seconds, run(tol)[0]]
+            while sum(repeats) < _SECONDS_OF_REPEATS:
+                repeats.append(run(tol)[0])
+            return Result(missed, max(extra, 0) + min(repeats), min(repeats))
+    return None
 
 
-def _prepare(workload: str, library: str, tol: float) -> Callable[[], Any]:
+def _set_up() -> None:
     warnings.simplefilter("ignore")
-    return partial(WORKLOADS[workload]().contenders[library], tol)
+    jax.config.update("jax_enable_x64", True)
+    jax.block_until_ready(jax.numpy.zeros(1) + 1)  # starts the back end for everyone alike
+
+
+def _race(workload: str, library: str, answer: np.ndarray) -> Result | None:
+    return race(WORKLOADS[workload]().contenders[library], answer)
 
 
 def rows() -> Iterator[tuple[str, ...]]:
-    warnings.simplefilter("ignore")
-    jax.config.update("jax_enable_x64", True)
+    _set_up()
+    # Each contender gets a new process, forked from one that has only done the imports.
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([__name__])
     for name, build in WORKLOADS.items():
         if "logistic" in name and "JAXGD_DATA" not in os.environ:
             yield name, "skipped: JAXGD_DATA is not set", *[""] * 5
             continue
-        (answer, contenders), ours = build(), None
-        for library, contender in contenders.items():
-            tol = loosest_tolerance(contender, answer)
-            if tol is None:
+        workload, ours = build(), None
+        answer = workload.answer()
+        for library in workload.contenders:
+            with ProcessPoolExecutor(1, context, _set_up) as process:
+                result = process.submit(_race, name, library, answer).result()
+            if result is None:
                 assert not library.startswith("jaxgd"), f"jaxgd misses the answer of {name}"
                 yield name, library, "not reached", *[""] * 4
                 continue
-            timing = measure(partial(_prepare, name, library, tol))
-            ours = ours or timing
+            ours = ours or result
             yield (
                 name,
                 library,
-                f"{error(timing.answer, answer):.0e}",
-                f"{timing.first:.2f} s",
-                f"{timing.warm * 1e3:,.2f} ms",
-                f"{timing.first / ours.first:.2f}×",
-                f"{timing.warm / ours.warm:.2f}×",
+                f"{result.error:.0e}",
+                f"{result.first:.2f} s",
+                f"{result.warm * 1e3:,.2f} ms",
+                f"{result.first / ours.first:.2f}×",
+                f"{result.warm / ours.warm:.2f}×",
             )

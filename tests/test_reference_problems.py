@@ -83,5 +83,5 @@ def test_bounded_rosenbrock_agrees_with_scipy():
 def test_the_benchmark_holds_every_library_to_one_accuracy():
     answer, contenders = solver_workloads.lasso(60, 30, 0.5)
     for contender in contenders.values():
-        assert solvers.loosest_tolerance(contender, answer) is not None
-    assert solvers.loosest_tolerance(contenders["jaxgd"], 1.00001 * answer) is None
+        assert solvers.race(contender, answer()).error <= 1e-6
+    assert solvers.race(contenders["jaxgd"], 1.00001 * answer()) is None
