@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import optax
 from jax import Array, lax
@@ -11,77 +10,108 @@ from jax import Array, lax
 from jaxgd import trees
 from jaxgd.trees import Params, Scalar
 
+_GAUGES = 2  # products that size the rounding of the gradient; one alone may cancel in some row
+_ROUNDING = 32  # epsilons
+_LOOKS = 10  # products spent looking for negative curvature
+
 
 class Correction(NamedTuple):
-    """An estimate of H⁻¹g, and whether it is complete. If not, the true one is longer."""
+    """An estimate of H⁻¹g, and whether it is complete. If not, a minimiser is further."""
 
     vector: Params
     complete: Array
 
 
 class _Search(NamedTuple):
-    solution: Params
-    residual: Params  # this and the direction are in units of ‖grad‖
-    direction: Params
+    solution: Array
+    residual: Array  # this and the direction are in units of ‖grad‖
+    direction: Array
+    rows: Array  # lower bounds on the norms of the rows of H
+    terms: Array  # about |H||x|, whose rounding is that of the gradient
     curvature: Array  # the largest seen
-    rows: Params  # lower bounds on the norms of the rows of H
     products: Array
+    looks_left: Array  # counts down once the solve is complete
     complete: Array
     going: Array
 
 
+def _scatter(like: Array, seed: Array | int) -> Array:
+    """Numbers of either sign and of sizes from ½ to 1, in no pattern that a problem would share."""
+    index = jnp.arange(1, like.size + 1, dtype=jnp.uint32)
+    mixed = index * (index + jnp.asarray(seed, jnp.uint32)) * jnp.uint32(2654435761)
+    share = mixed.astype(like.dtype) / 2.0**32
+    return jnp.where(share < 0.5, share - 1, share)
+
+
 def conjugate_gradients(
-    hvp: Callable[[Params], Params], grad: Params, x_norm: Array, radius: Scalar, rtol: Scalar = 0
+    hvp: Callable[[Params], Params],
+    grad: Params,
+    x: Params,
+    radius: Scalar,
+    rtol: Scalar = 0,
+    *,
+    refuse_saddle: bool = False,
 ) -> Correction:
-    """Solve H·δ = grad to `rtol`, or down to the rounding error of the gradient itself.
+    """Solve H·δ = grad to `rtol`, or down to the rounding error of the gradient at x.
 
     Unlike `jax.scipy.sparse.linalg.cg`, it stops at curvature that is not positive and as
     soon as δ, whose length only grows, leaves `radius`. It also says whether it finished.
 
-    The residual must also be at the rounding error of each row of H. Otherwise the noise of a
-    stiff unknown would hide a soft one that has no correct digit.
+    Rounding is judged entry by entry, from two products with x in mixed signs. Otherwise the
+    noise of a stiff or a large unknown would hide a soft one that has no correct digit.
+
+    A symmetric start can keep the gradient clear of every way down from a saddle. With
+    `refuse_saddle` the search goes on from an arbitrary vector, to look for one. All three
+    stages share a loop, so that the product is compiled once.
     """
-    length = trees.norm(grad)
-    unit = jnp.where(length > 0, length, 1)
-    start = trees.scale(1 / unit, grad)
-    eps, budget = trees.epsilon(grad), 10 * trees.size(grad) + 20
+    (vector, unravel), point, length = trees.ravel_real(grad), trees.flat(x), trees.norm(grad)
+    unit, x_norm = jnp.where(length > 0, length, 1), trees.norm(x)
+    eps, budget = trees.epsilon(grad), 10 * vector.size + 20
+    looks = min(vector.size, _LOOKS) * refuse_saddle
 
     def refine(search: _Search) -> _Search:
-        solution, residual, direction = search[:3]
-        product = hvp(direction)
-        bend, before = trees.dot(direction, product), trees.dot(residual, residual)
-        convex = bend > 0
+        looking = search.looks_left > 0
+        gauging = (search.products < 0) & ~looking
+        mixed = point * _scatter(point, search.products + _GAUGES)
+        direction = jnp.where(gauging, mixed, search.direction)
+        product = trees.flat(hvp(unravel(direction)))
+        squares = [direction * product, direction**2, search.residual**2]
+        bend, squared, before = jnp.stack(squares).sum(axis=1)
+        convex = (bend > 0) & ~gauging
         step = jnp.where(convex, before / bend, 0)
-        solution = trees.add_scaled(solution, step * unit, direction)
-        residual = trees.add_scaled(residual, -step, product)
-        after = trees.dot(residual, residual)
-        squared = trees.dot(direction, direction)
-        curvature = jnp.maximum(search.curvature, bend / squared)
-        seen = trees.scale(lax.rsqrt(squared), product)
-        rows = jax.tree.map(lambda row, new: jnp.maximum(row, abs(new)), search.rows, seen)
-        extent = jnp.sqrt(trees.dot(solution, solution))
-        floors = trees.scale(eps**0.8 * (x_norm + extent) / unit, rows)
-        excess = jax.tree.map(
-            lambda left, floor: jnp.maximum(abs(left) - floor, 0), residual, floors
-        )
-        noise = jnp.clip(eps * curvature * x_norm / unit, eps**0.75, 1e-2)
-        complete = convex & (
-            (after <= rtol**2) | ((after <= noise**2) & (trees.max_abs(excess) == 0))
-        )
-        inside = extent <= radius
-        going = convex & ~complete & inside & (search.products < budget)
-        direction = trees.add_scaled(residual, after / before, direction)
-        products = search.products + 1
-        return _Search(solution, residual, direction, curvature, rows, products, complete, going)
+        solution = search.solution + jnp.where(looking, 0, step * unit) * direction
+        residual = search.residual - jnp.where(convex, step * product, 0)
+        after, extent = jnp.sqrt(jnp.stack([residual**2, solution**2]).sum(axis=1))
 
-    zero = optax.tree.zeros_like(start)
-    going = (length > 0) & (radius >= 0)
-    rows = jax.tree.map(abs, zero)
-    first = _Search(
-        zero, start, start, jnp.zeros_like(unit), rows, jnp.int32(1), length == 0, going
-    )
+        curvature = jnp.maximum(search.curvature, jnp.where(convex, bend / squared, 0))
+        rows = jnp.maximum(search.rows, jnp.where(convex, abs(product) * lax.rsqrt(squared), 0))
+        terms = jnp.maximum(search.terms, jnp.where(gauging, abs(product), 0))
+        floors = (_ROUNDING * eps * terms + eps**0.8 * extent * rows) / unit
+        noise = jnp.clip(eps * curvature * x_norm / unit, eps**0.75, 1e-2)
+        at_floor = (after <= noise) & jnp.all(abs(residual) <= floors)
+        solved = ~looking & ((length == 0) | (convex & ((after <= rtol) | at_floor)))
+        saddle = bend < -(eps ** (1 / 3)) * curvature * squared
+
+        inside = extent <= radius
+        looks_left = jnp.where(solved, looks, jnp.where(convex, search.looks_left - 1, 0))
+        solving = ~solved & ~looking & (convex | gauging) & (search.products < budget)
+        direction = jnp.where(gauging, residual, residual + after**2 / before * direction)
+        if refuse_saddle:
+            residual, direction = trees.where(
+                solved, (_scatter(point, 0),) * 2, (residual, direction)
+            )
+        return _Search(
+            *(solution, residual, direction, rows, terms, curvature, search.products + 1),
+            looks_left,
+            complete=solved | (looking & ~saddle),
+            going=inside & (solving | (looks_left > 0)),
+        )
+
+    zero, start, going = jnp.zeros_like(vector), vector / unit, jnp.asarray(radius >= 0)
+    counts = jnp.int32(-_GAUGES), jnp.int32(0)
+    first = _Search(zero, start, start, zero, zero, 0 * unit, *counts, length == 0, going)
     last = lax.while_loop(lambda search: search.going, refine, first)
-    return Correction(last.solution, last.complete)
+    return Correction(unravel(last.solution), last.complete)
 
 
 class Symmetrised(NamedTuple):

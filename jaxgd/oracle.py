@@ -3,7 +3,7 @@
 import abc
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, Self
 
 import equinox as eqx
 import jax
@@ -46,6 +46,10 @@ class Function(eqx.Module):
         """A penalty as it applies to this function's unknowns."""
         return penalty
 
+    def factored(self) -> Self:
+        """The same function with any factorisation that every step would repeat done once."""
+        return self
+
     @abc.abstractmethod
     def value(self, x: Params) -> Array:
         """f(x)."""
@@ -63,7 +67,7 @@ class Function(eqx.Module):
 
         The search may give up once the correction is known to be longer than `radius`.
         """
-        return conjugate_gradients(lambda v: self.hvp(x, v), grad, trees.norm(x), radius)
+        return conjugate_gradients(lambda v: self.hvp(x, v), grad, x, radius, refuse_saddle=True)
 
     def hessian(self, x: Params) -> Array:
         """∇²f(x) as a matrix, over the entries of `trees.ravel_real`."""
@@ -75,26 +79,31 @@ class Function(eqx.Module):
 
     def hessian_diagonal(self, x: Params) -> Params:
         """The diagonal of ∇²f(x). Without known structure it takes a product per entry."""
-        vector, unravel = trees.ravel_real(x)
-
-        def entry(index: Array) -> Array:
-            unit = unravel(jnp.zeros_like(vector).at[index].set(1))
-            return trees.dot(unit, self.hvp(x, unit))
-
-        return unravel(jax.lax.map(entry, jnp.arange(vector.size), batch_size=64))
+        return diagonal_of(lambda v: self.hvp(x, v), x)
 
     def newton_direction(self, x: Params, grad: Params, rtol: Scalar) -> Params:
         """∇²f(x)⁻¹·grad, made to lead downhill. An iterative solve may stop at `rtol`."""
-        x_norm, length = trees.norm(x), trees.norm(grad)
+        length = trees.norm(grad)
         # With no curvature to go by, try a step as long as x.
-        blind = jnp.where(length > 0, (1 + x_norm) / length, 0)
+        blind = jnp.where(length > 0, (1 + trees.norm(x)) / length, 0)
         if trees.size(x) > MAX_FACTORED_DIM:
-            found = conjugate_gradients(
-                lambda v: self.hvp(x, v), grad, x_norm, jnp.inf, rtol
-            ).vector
-            return trees.where(trees.max_abs(found) > 0, found, trees.scale(blind, grad))
-        vector, unravel = trees.ravel_real(grad)
-        return unravel(downhill_solve(self.hessian(x), vector, blind))
+            found = conjugate_gradients(lambda v: self.hvp(x, v), grad, x, jnp.inf, rtol).vector
+        else:
+            vector, unravel = trees.ravel_real(grad)
+            found = unravel(downhill_solve(self.hessian(x), vector, blind))
+        size = trees.max_abs(found)
+        return trees.where((size > 0) & (size < jnp.inf), found, trees.scale(blind, grad))
+
+
+def diagonal_of(linear: Callable[[Params], Params], x: Params) -> Params:
+    """The diagonal of a linear map between pytrees like x, without holding its matrix."""
+    vector, unravel = trees.ravel_real(x)
+
+    def entry(index: Array) -> Array:
+        unit = unravel(jnp.zeros_like(vector).at[index].set(1))
+        return trees.dot(unit, linear(unit))
+
+    return unravel(jax.lax.map(entry, jnp.arange(vector.size), batch_size=64))
 
 
 def downhill_solve(hessian: Array, grad: Array, blind: Array) -> Array:
@@ -144,6 +153,16 @@ class Oracle:
         if self.penalty is not None:
             return self.penalty.prox(x, size)
         return x if self.constraint is None else self.constraint(x)
+
+    def real(self, number: Scalar) -> Array:
+        """In the dtype of step sizes and inner products, which a value need not have."""
+        return jnp.asarray(number).astype(trees.real_dtype(self.grad))
+
+    @property
+    def here(self) -> Evaluation:
+        """The value and the true gradient, with the firm dtypes that a loop needs."""
+        here = Evaluation(self.value, self.true_grad)
+        return trees.cast_like(here, here)
 
     @property
     def true_grad(self) -> Params:

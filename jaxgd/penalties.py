@@ -53,7 +53,7 @@ class Penalty(eqx.Module):
         size, gap, jacobian = self._gap(x, grad)
         system = through_prox(jacobian, lambda v: trees.scale(size, hvp(v)), gap)
         reach = jnp.where(trees.norm(gap) * trees.epsilon(x) ** 0.5 <= radius, jnp.inf, -1)
-        found = conjugate_gradients(system.matrix, system.target, trees.norm(x), reach)
+        found = conjugate_gradients(system.matrix, system.target, x, reach)
         return found._replace(vector=system.solution(found.vector))
 
     def is_open_towards(self, x: Params, direction: Params) -> Array:
@@ -87,8 +87,8 @@ class ElasticNet(Penalty):
         return self._map(leaf, x)
 
     def sparing_intercept(self, x: Array) -> Self:
-        mask = (np.arange(x.size) < x.size - 1).astype(x.dtype)
-        return jax.tree.map(lambda w: w if jnp.ndim(w) else w * mask, self)
+        mask = np.arange(x.size) < x.size - 1
+        return jax.tree.map(lambda w: w if jnp.ndim(w) else jnp.where(mask, w, 0), self)
 
     def slope(self, x: Params, signs: Params) -> Params:
         """The gradient within the orthant that has these signs."""

@@ -42,7 +42,12 @@ class Jacobi(Preconditioner):
         largest = trees.max_abs(diagonal)
         # A flat coordinate gets the most cautious of the other scales.
         flat = jnp.where(largest > 0, largest, 1)
-        return jax.tree.map(lambda h: 1 / jnp.where(h == 0, flat.astype(h.dtype), abs(h)), diagonal)
+
+        def inverse(h: Array) -> Array:
+            size = jnp.maximum(abs(h.real), abs(h.imag))  # a complex entry is two unknowns
+            return (1 / jnp.where(size == 0, flat.astype(size.dtype), size)).astype(h.dtype)
+
+        return jax.tree.map(inverse, diagonal)
 
     def apply(self, fitted: Params, grad: Params) -> Params:
         return optax.tree.mul(fitted, grad)

@@ -63,7 +63,7 @@ class Constraint(eqx.Module):
             bent = trees.add_scaled(along(hvp(tangent)), curvature, tangent)
             return trees.add_scaled(bent, 1 / trees.reach(x, grad), optax.tree.sub(v, tangent))
 
-        return conjugate_gradients(reduced, residual, trees.norm(x), radius)
+        return conjugate_gradients(reduced, residual, x, radius)
 
     def is_open_towards(self, x: Params, direction: Params) -> Array:
         """Whether the set goes on for ever from x in this direction."""
@@ -93,7 +93,9 @@ class Separable(Constraint):
         def free(v: Params) -> Params:
             return jax.tree.map(jnp.where, blocked, zero, v)
 
-        found = conjugate_gradients(lambda v: free(hvp(v)), free(grad), trees.norm(x), radius)
+        found = conjugate_gradients(
+            lambda v: free(hvp(free(v))), free(grad), x, radius, refuse_saddle=True
+        )
         return found._replace(vector=jax.tree.map(jnp.where, blocked, self.gaps(x), found.vector))
 
 
@@ -182,7 +184,10 @@ def _onto_simplex(vector: Array, total: Scalar) -> Array:
     # A shift changes nothing, and without it the large entries swallow the total.
     total = jnp.asarray(total, vector.dtype)
     shifted = jnp.maximum(vector - jax.lax.stop_gradient(vector.max()), -2 * total)
-    return optax.projections.projection_simplex(shifted, total)
+    # optax's version has a float64 derivative for float32 input.
+    counts = jnp.arange(1, vector.size + 1).astype(vector.dtype)
+    level = jnp.max((jnp.cumsum(jnp.sort(shifted)[::-1]) - total) / counts)
+    return jax.nn.relu(shifted - level)
 
 
 class Simplex(_Sized):

@@ -1,5 +1,7 @@
 """What every method must do. A new method needs one row here."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,7 +18,7 @@ METHODS = {
     "heavy_ball": lambda a: heavy_ball(a, 0.3),
     "nesterov": lambda a: jaxgd.nesterov(a, 0.3),
     "chebyshev": lambda a: jaxgd.chebyshev(a, 3),
-    "schedule": lambda a: gd(lambda count: a * (count + 1.0) / (count + 2.0)),
+    "schedule": lambda a: gd(lambda count: a - a / (count.astype(float) + 2)),
     "backtracking": lambda a: gd(jaxgd.backtracking(10 * a)),
     "backtracking_momentum": lambda a: heavy_ball(jaxgd.backtracking(), a),
     "doubling": lambda a: gd(jaxgd.doubling(a)),
@@ -51,21 +53,59 @@ def flat(tree):
     return np.hstack([tree["w"], tree["b"]])
 
 
+class Case(NamedTuple):
+    a: float = 0.3
+    scale: float = 1.0
+    offset: float = 0.0
+    b: float = 0.75  # in the start
+    tol: float = 1.0  # times the usual
+
+
+CASES = {
+    "plain": Case(),
+    "another setting": Case(a=0.4),
+    "a loss that passes zero": Case(offset=-1.0),
+    "a huge offset": Case(offset=1e10),
+    "a tiny loss": Case(scale=1e-10),
+    "a huge loss": Case(scale=1e10),
+    "a tolerance out of reach": Case(tol=1e-30),
+    "a start of NaN": Case(b=np.nan),
+    "a setting of NaN": Case(a=np.nan),
+}
+NEED_THE_SCALE = ["gd", "heavy_ball", "nesterov", "chebyshev", "schedule", "fista"]
+NEED_THE_SCALE += ["projected", "averaged", "hadamard"]
+NEED_THE_MINIMUM = ["polyak", "entropic"]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", METHODS)
-def test_solve_sweep_and_optax_take_one_path_to_the_minimiser(name):
+def test_solve_sweep_and_optax_take_one_path_and_no_status_is_false(name):
     make, problem, settings = METHODS[name], jaxgd.objective(loss, START), np.array([0.3, 0.4])
     tol = 1e-3 if name == "averaged" else 1e-7
-    options = {"tol": tol, "history": "x", "max_steps": 5000}
 
-    solutions = jax.jit(jax.vmap(lambda a: jaxgd.solve(problem, make(a), **options)))(settings)
-    assert (solutions.status == Status.CONVERGED).all()
-    for x in np.c_[solutions.x["w"], solutions.x["b"]]:
-        assert_allclose(x, flat(MINIMISER), atol=10 * tol)
+    def run(case):
+        def moved(p):
+            return case.scale * loss(p) + case.offset
+
+        options = {"tol": tol * case.tol, "history": "x", "max_steps": 5000}
+        solution = jaxgd.solve(moved, make(case.a), x0={**START, "b": case.b}, **options)
+        return solution, moved(solution.x)
+
+    solutions, values = jax.jit(jax.vmap(run))(Case(*np.array(list(CASES.values())).T))
+    assert_allclose(solutions.value, values, rtol=1e-9, atol=1e-20)
+    points = np.c_[solutions.x["w"], solutions.x["b"]]
+    for (label, case), status, x in zip(CASES.items(), solutions.status, points, strict=True):
+        excused = (case.scale != 1 and name in NEED_THE_SCALE) or case.tol != 1
+        excused |= (case.offset != 0 and name in NEED_THE_MINIMUM) or np.isnan(case.a)
+        if np.isnan(case.b):
+            assert status == Status.NON_FINITE
+        elif status == Status.CONVERGED or not excused:
+            assert status == Status.CONVERGED, label
+            assert_allclose(x, flat(MINIMISER), atol=10 * tol * case.tol + 1e-14, err_msg=label)
 
     runs = jaxgd.sweep(problem, lambda a: make(a), {"a": settings}, tol=tol, keep_params=True)
-    assert runs.steps.values.tolist() == solutions.steps.tolist()
-    assert_allclose(runs["x.w"], solutions.x["w"], rtol=1e-9)
+    assert runs.steps.values.tolist() == solutions.steps[:2].tolist()
+    assert_allclose(runs["x.w"], solutions.x["w"][:2], rtol=1e-9)
 
     optimizer = optax.chain(optax.identity(), make(0.3).as_optax())
 
@@ -83,15 +123,24 @@ def test_solve_sweep_and_optax_take_one_path_to_the_minimiser(name):
         assert_allclose(flat(params), flat(expected), rtol=1e-9)
 
 
-@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 @pytest.mark.parametrize("name", METHODS)
-def test_dtypes_are_kept(name, dtype):
-    start = optax.tree.cast(START, dtype)
+def test_dtypes_are_kept_under_the_strictest_settings(name):
+    """Narrow parameters of two kinds, a leaf that is no float, and a wider loss."""
+    start = {"w": jnp.ones(12, jnp.float32), "b": jnp.ones((), jnp.bfloat16), "n": jnp.int32(3)}
+
+    def mixed(p):
+        return loss(optax.tree.cast(p, jnp.float64))
 
     def run(a):
-        return jaxgd.solve(lambda p: loss(p).astype(jnp.float32), METHODS[name](a), x0=start).x
+        return jaxgd.solve(mixed, METHODS[name](a), x0=start).x
 
-    assert {leaf.dtype for leaf in jax.tree.leaves(jax.eval_shape(run, 0.3))} == {jnp.dtype(dtype)}
+    with (
+        jax.numpy_dtype_promotion("strict"),
+        jax.numpy_rank_promotion("raise"),
+        jax.checking_leaks(),
+    ):
+        x = jax.eval_shape(run, np.float64(0.3))
+    assert {key: x[key].dtype for key in x} == {key: start[key].dtype for key in start}
 
 
 @pytest.mark.parametrize("name", METHODS)

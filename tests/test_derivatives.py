@@ -86,11 +86,15 @@ def test_a_curved_constraint_and_a_large_problem():
 
 
 def test_a_run_that_missed_has_no_derivative():
-    def fit(b, budget):
-        return solve(jaxgd.quadratic([4.0], b[None]), jaxgd.gd(0.1), max_steps=budget).x[0]
+    """The budget ends; a threshold is met far from the minimiser; one is met close to it."""
 
-    slopes = jax.vmap(jax.grad(fit))(jnp.ones(2), jnp.array([3, 300]))
-    assert_allclose(slopes, [np.nan, 1 / 4])
+    def fit(b, budget, threshold):
+        options = {"max_steps": budget, "until": {"grad_norm": threshold}}
+        return solve(jaxgd.quadratic([4.0], b[None]), jaxgd.gd(0.1), **options).x[0]
+
+    budgets, thresholds = jnp.array([3, 300, 300]), jnp.array([1e-6, 0.5, 1e-6])
+    slopes = jax.vmap(jax.grad(fit))(jnp.ones(3), budgets, thresholds)
+    assert_allclose(slopes, [np.nan, np.nan, 1 / 4])
 
 
 @MODES

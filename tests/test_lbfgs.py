@@ -40,7 +40,7 @@ def test_every_step_meets_the_strong_wolfe_conditions():
     path = np.asarray(solve(rosenbrock, method, x0=[-1.2, 1], steps=15, history="x").history["x"])
     values, grads = scipy.optimize.rosen(path.T), scipy.optimize.rosen_der(path.T).T
     before, after = (np.sum(g * np.diff(path, axis=0), axis=1) for g in (grads[:-1], grads[1:]))
-    assert (np.diff(values) <= 1e-4 * before).all()
+    assert (np.diff(values) <= 0.1 * before).all()
     assert (abs(after) <= -0.2 * before).all()
 
 
@@ -68,20 +68,35 @@ def test_neither_scale_nor_rounding_of_the_value_matters(compilations, x64, rtol
     assert compilations == []
 
 
+AWKWARD = {
+    "domain": (lambda x: x - jnp.log(x), [50, 5], Status.CONVERGED, 1),
+    "linear": (lambda x: -x, [50, 5], Status.DIVERGED, None),
+    "concave": (lambda x: -(x**2), [50, 5], Status.DIVERGED, None),
+    "no minimiser": (lambda x: jnp.exp(-x), [50, 50], Status.STALLED, None),
+    "overflow in the memory": (lambda x: 1 / x, [1, 2], Status.STALLED, None),
+    "plateau": (
+        lambda x: (jnp.tanh(100 * x) - 0.9) ** 2,
+        [0, 0],
+        Status.CONVERGED,
+        np.log(19) / 200,
+    ),
+    "steps that round away": (lambda x: jnp.exp(x - 1) - x, [300, -200], Status.CONVERGED, 1),
+    "start at a maximum": (jnp.cos, [0, 0], Status.STALLED, None),
+    "path into a saddle": (jnp.cos, [3, 0], Status.STALLED, None),
+}
+
+
 def awkward(x, kind):
-    forms = [lambda: x - jnp.log(x), lambda: -x, lambda: -(x**2), lambda: jnp.exp(-x)]
-    return jax.lax.switch(kind, forms)
+    return jax.lax.switch(kind, [row[0] for row in AWKWARD.values()], x).sum()
 
 
-@pytest.mark.parametrize(
-    ("kind", "status"),
-    list(enumerate([Status.CONVERGED, Status.DIVERGED, Status.DIVERGED, Status.STALLED])),
-    ids=["domain", "linear", "concave", "no minimiser"],
-)
-def test_awkward_functions(kind, status):
-    solution = solve(jaxgd.objective(awkward, 50.0, (jnp.int32(kind),)))
+@pytest.mark.parametrize("name", AWKWARD)
+def test_awkward_functions(name):
+    (_, x0, status, x), kind = AWKWARD[name], jnp.int32(list(AWKWARD).index(name))
+    solution = solve(jaxgd.objective(awkward, x0, (kind,)))
     assert Status(int(solution.status)) == status
-    assert status != Status.CONVERGED or solution.x == pytest.approx(1)
+    if x is not None:
+        assert_allclose(solution.x, x, rtol=1e-9)
 
 
 def test_a_tolerance_below_the_floor_ends_soon():

@@ -21,7 +21,11 @@ def scikit_fit(X, y, l2, intercept):
 
 @pytest.mark.parametrize(
     ("name", "optimum"),
-    [("heart_scale", 0.36380296114125), ("a1a", 0.32170958888322), ("mushrooms", 0.01448586612833)],
+    [
+        pytest.param("heart_scale", 0.36380296114125, marks=pytest.mark.slow),
+        ("a1a", 0.32170958888322),
+        pytest.param("mushrooms", 0.01448586612833, marks=pytest.mark.slow),
+    ],
 )
 def test_logistic_optima(data_folder, name, optimum):
     X, y = load_svmlight_file(data_folder / "libsvm" / name)
@@ -39,7 +43,7 @@ def test_logistic_optima(data_folder, name, optimum):
     assert np.log(c / b) / np.log(b / a) > 1.7  # the order of convergence
 
 
-@pytest.mark.parametrize("name", ["a1a", "mushrooms"])
+@pytest.mark.parametrize("name", ["a1a", pytest.param("mushrooms", marks=pytest.mark.slow)])
 def test_real_data_that_is_separable_in_part_or_whole(data_folder, name):
     solution = solve(logistic(*load_svmlight_file(data_folder / "libsvm" / name)))
     assert solution.status != Status.CONVERGED
@@ -68,6 +72,21 @@ def test_badly_scaled_features_with_an_intercept():
     problem, theirs = logistic(X, y, l2=0.01, intercept=True), scikit_fit(X, y, 0.01, True)
     for form in (problem, jaxgd.standardize(problem)):
         assert_allclose(solve(form).x, theirs, rtol=1e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("l2", [0, 1e-6])
+def test_a_column_of_timestamps(l2):
+    seconds = 60 * np.arange(100.0)[:, None]
+    y = seconds[:, 0] + np.random.default_rng(0).normal(0, 2000, 100) > 3000
+    solution = solve(logistic(1.7e9 + seconds, y, l2, intercept=True))
+    slope = scikit_fit(seconds / 1e3, y, 1e-12, True)[0] / 1e3
+    assert (solution.status, solution.x[0]) == (Status.CONVERGED, pytest.approx(slope, rel=1e-4))
+
+
+def test_the_saddle_of_an_indefinite_quadratic_is_no_solution():
+    for A, b in [([1, -1], [1, 0]), ([[1, 2], [2, 1]], [1, 1])]:
+        assert solve(jaxgd.quadratic(A, b), max_steps=20).status != Status.CONVERGED
 
 
 def test_smoothness_and_local_rate():
@@ -101,9 +120,10 @@ def test_labels_must_be_two(y):
         (lambda p: p[0] ** 2 + (p[1] ** 2 - 1) ** 2, [1, 0.01], [0, 1]),
         (lambda p: (p[0] + p[1] - 2) ** 2, [0, 0], [1, 1]),
         (lambda p: jnp.logaddexp(p[0] - 1, 1 - p[0]) + 0 * p[1], [30, 7], [1, 7]),
+        pytest.param(lambda x: x**1.5 - 3 * x, 0.0, 4, marks=pytest.mark.slow),
         (lambda z: abs(z - (2 + 3j)) ** 2, 0j, 2 + 3j),
     ],
-    ids=["saddle", "singular", "nearly linear", "complex"],
+    ids=["saddle", "singular", "nearly linear", "infinite curvature", "complex"],
 )
 def test_newton_is_safe(fn, x0, x):
     solution = solve(fn, newton(), x0=x0, max_steps=50)

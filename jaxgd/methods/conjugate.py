@@ -50,7 +50,7 @@ class ConjugateGradients(Method):
         grad, norm = oracle.true_grad, trees.norm(oracle.true_grad)
         restart = trees.norm(optax.tree.sub(grad, state.residual)) >= norm / 2
         residual = trees.where(restart, grad, state.residual)
-        futile = jnp.where(restart & (norm < state.least), 0, state.futile + restart)
+        futile = jnp.where(restart & (norm < state.least), 0, state.futile + jnp.int32(restart))
         least = jnp.where(restart, jnp.minimum(norm, state.least), state.least)
 
         # Inner products are taken in units of ‖g‖ and ‖d‖, so that none overflows.

@@ -73,8 +73,8 @@ class AdaptiveStep(StepRule):
         free = jnp.where(turn > 0, local, 2 * state.size)
         grown = jnp.sqrt(1 + state.size / jnp.where(state.past > 0, state.past, 1)) * state.size
         size = jnp.where(state.past > 0, jnp.minimum(grown, free), free)
-        first = _probing_size(ray) if self.initial is None else self.initial
-        size = jnp.where(size > 0, size, first).astype(state.size.dtype)
+        first = _probing_size(ray) if self.initial is None else ray.oracle.real(self.initial)
+        size = jnp.where(size > 0, size, first)
         return Choice(size, LastStep(ray.trial(size)[1], ray.direction, size, state.size))
 
 
@@ -105,11 +105,10 @@ class BarzilaiBorwein(StepRule):
 
     def choose(self, path: Path, state: LastStep) -> Choice:
         ray, oracle = _gradient_ray(path, "barzilai_borwein"), path.oracle
-        here = Evaluation(oracle.value, oracle.true_grad)
+        here = oracle.here
 
         def height(x: Params, value: Array) -> Array:
-            total = value if oracle.penalty is None else value + oracle.penalty(x)
-            return jnp.asarray(total, state.past.dtype)
+            return oracle.real(value) + oracle.real(oracle.penalty(x) if oracle.penalty else 0)
 
         bend = trees.dot(state.change, optax.tree.sub(ray.direction, state.grad))
         size = jnp.where(bend > 0, trees.dot(state.change, state.change) / bend, 4 * state.size)
@@ -129,7 +128,7 @@ class BarzilaiBorwein(StepRule):
         def undecided(last: _Trial) -> Array:
             return ~last.accepted & (last.size > 0) & jnp.isfinite(ceiling + last.size)
 
-        first = _Trial(2 * size, trees.cast_like(here, here), jnp.asarray(False), jnp.int32(0))
+        first = _Trial(2 * size, here, jnp.asarray(False), jnp.int32(0))
         last = lax.while_loop(undecided, halve, first)
         size, there = trees.where(last.accepted, last[:2], (0 * size, first.evaluation))
         taken = LastStep(ray.trial(size)[1], ray.direction, size, values)

@@ -63,14 +63,16 @@ class Fista(Method):
         t = (1 + jnp.sqrt(1 + 4 * state.t**2)) / 2
         momentum = jnp.maximum(state.t - 1, 0) / t
         leap = trees.scale(momentum, optax.tree.sub(x, state.x))
-        y, here = optax.tree.add(x, leap), Evaluation(oracle.value, oracle.grad)
+        y, here = optax.tree.add(x, leap), oracle.here
         if oracle.function.is_quadratic:
             turn = trees.scale(momentum, optax.tree.sub(here.grad, state.grad))
             rise = trees.dot(trees.add_scaled(here.grad, 0.5, turn), leap)
-            there = Evaluation(here.value + rise, optax.tree.add(here.grad, turn))
+            there = Evaluation(
+                here.value + rise.astype(here.value.dtype), optax.tree.add(here.grad, turn)
+            )
         else:
             there = oracle.function.evaluate(y)
-        inside = jnp.isfinite(there.value + trees.max_abs(there.grad))
+        inside = jnp.isfinite(there.value) & jnp.isfinite(trees.max_abs(there.grad))
         y, there = trees.where(inside, (y, there), (x, here))
 
         ray = Ray(

@@ -61,11 +61,8 @@ class LaggedNewton(Method):
         )
 
     def step(self, x: Params, state: LaggedState, oracle: Oracle) -> Step:
-        (flat, unravel), grad, sizes = (
-            trees.ravel_real(x),
-            trees.flat(oracle.grad),
-            rule(self.step_size),
-        )
+        flat, unravel = trees.ravel_real(x)
+        grad, sizes = trees.flat(oracle.grad), rule(self.step_size)
         fresh = state.patience.steps == state.due
         inverse = lax.cond(
             fresh,

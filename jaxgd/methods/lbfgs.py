@@ -67,10 +67,8 @@ class LBFGS(Method):
     def step(self, x: Params, state: LBFGSState, oracle: Oracle) -> Step:
         local = oracle if oracle.penalty is None else _in_orthant(x, oracle)
         box, sizes = local.constraint, rule(self.step_size)
-        (flat, unravel), grad, pull = (
-            trees.ravel_real(x),
-            *map(trees.flat, (oracle.grad, local.grad)),
-        )
+        flat, unravel = trees.ravel_real(x)
+        grad, pull = trees.flat(oracle.grad), trees.flat(local.grad)
         s, y, free = flat - state.x, grad - state.grad, state.free
         if isinstance(oracle.penalty, penalties.ElasticNet):
             y += trees.flat(oracle.penalty.bend(unravel(s)))
@@ -83,17 +81,19 @@ class LBFGS(Method):
         if isinstance(box, sets.Box):
             landed = box(unravel(flat - memory.guess * pull))
             free = trees.flat(trees.cast_like(box.blocked(landed, local.grad), x)) == 0
-            direction = jnp.where(free, memory.times(free * pull), memory.guess * pull)
+            direction = memory.times(jnp.where(free, pull, 0))
+            direction = jnp.where(free, direction, memory.guess * pull)
         else:
             direction = memory.times(pull)
 
         ray = Ray(x, unravel(direction), local, demand=1e-4)
         choice = sizes.choose(ray, sizes.init(x) if sizes.adaptive else state.step_size)
         patience = state.patience.after(local.known_value, length)
-        # A failed search may be the fault of the memory, so it is tried once more without.
+        # A search that fails or leaves x as it is may be the memory's fault: try once without.
         lost = jnp.asarray(False) if choice.failed is None else choice.failed
+        lost |= (memory.pairs > 0) & jnp.all(flat + trees.flat(ray.trial(choice.size)[1]) == flat)
         choice = choice._replace(failed=(lost & (memory.pairs == 0)) | patience.has_ended)
-        memory = memory.after_search(choice.size, lost)
+        memory = memory.after_search(choice.size, lost, flat, pull)
         step = choice.along(ray, LBFGSState(flat, grad, free, memory, patience, choice.state))
         if isinstance(local.known_function, _Tilted) and step.evaluation is not None:
             return step._replace(
@@ -115,7 +115,8 @@ class _Tilted(Function):
         return Evaluation(value, trees.add_scaled(to.grad, times, slope))
 
     def value(self, x: Params) -> Array:
-        return self.function.value(x) + self.penalty(x)
+        value = self.function.value(x)
+        return value + self.penalty(x).astype(value.dtype)
 
     def evaluate(self, x: Params) -> Evaluation:
         return self.add(1, x, self.function.evaluate(x))
@@ -126,7 +127,7 @@ def _in_orthant(x: Params, oracle: Oracle) -> Oracle:
     assert isinstance(oracle.penalty, penalties.ElasticNet)
     signs, box = oracle.penalty.orthant(x, oracle.grad)
     tilted = _Tilted(oracle.function, oracle.penalty, signs)
-    value, grad = tilted.add(1, x, Evaluation(oracle.value, oracle.grad))
+    value, grad = tilted.add(1, x, oracle.here)
     return dataclasses.replace(
         oracle, grad=grad, known_value=value, known_function=tilted, constraint=box, penalty=None
     )

@@ -31,11 +31,7 @@ def optional_size(initial: Scalar | None) -> Scalar | None:
 
 def value_noise(oracle: Oracle) -> Array:
     """The change in f below which it may be rounding."""
-    return trees.epsilon((oracle.grad, jnp.asarray(oracle.value))) ** (2 / 3) * abs(oracle.value)
-
-
-def _here(oracle: Oracle) -> Evaluation:
-    return Evaluation(oracle.value, oracle.true_grad)
+    return oracle.real(trees.epsilon(oracle.here) ** (2 / 3) * abs(oracle.value))
 
 
 def _can_search(oracle: Oracle) -> Array:
@@ -79,21 +75,19 @@ class Backtracking(Search):
 
     def choose(self, path: Path, state: Array) -> Choice:
         oracle, grad = path.oracle, path.oracle.true_grad
-        noise = value_noise(oracle)
-        searchable = _can_search(oracle)
+        noise, searchable = value_noise(oracle), _can_search(oracle)
+        rounding = oracle.real(4 * trees.epsilon(oracle.here) * abs(oracle.value))
         if self.initial is None:
             extent = 1 + trees.norm(path.x) if isinstance(path, Ray) else 1
             state = jnp.where(state > 0, state, _capped(extent / trees.norm(grad)))
 
         def by_value(last: _Halving) -> _Halving:
             point, change = path.trial(last.size / 2)
-            rise = oracle.function.value(point) - oracle.value
+            rise = oracle.real(oracle.function.value(point) - oracle.value)
             linear, allowance = trees.dot(grad, change), path.allowance(last.size / 2, change)
             # Against a wall or a penalty f keeps its slope, which says nothing of the curvature.
             seen = jnp.maximum(abs(rise - linear), allowance) if oracle.is_restricted else abs(rise)
-            accepted = rise <= linear + allowance + 4 * trees.epsilon((point, rise)) * abs(
-                oracle.value
-            )
+            accepted = rise <= linear + allowance + rounding
             return _Halving(last.size / 2, ~(seen <= noise), accepted, last.trials + 1)
 
         def by_gradient(last: _Halving) -> _Halving:
@@ -156,7 +150,7 @@ class Doubling(Search):
     def choose(self, path: Path, state: Array) -> Choice:
         if path.oracle.penalty is not None:
             raise ValueError("doubling takes no penalty: use backtracking()")
-        oracle, here = path.oracle, _here(path.oracle)
+        oracle = path.oracle
         noise, searchable = value_noise(oracle), _can_search(oracle)
         rtol = jnp.maximum(jnp.asarray(self.rtol, state.dtype), 4 * trees.epsilon(state))
 
@@ -166,7 +160,7 @@ class Doubling(Search):
             point, heading = jax.jvp(lambda s: path.trial(s)[0], (size,), (jnp.ones_like(size),))
             there = trees.cast_like(oracle.function.evaluate(point), best)
             slope = trees.dot(there.grad, trees.scale(size, heading))
-            falling = (slope <= 0) & (there.value <= best.value + noise)
+            falling = (slope <= 0) & (oracle.real(there.value - best.value) <= noise)
             low, best = trees.where(falling, (size, there), (low, best))
             # Level ground, as in a corner of a box, ends the search.
             return _Bracket(low, jnp.where(falling & (slope < 0), high, size), best, trials + 1)
@@ -176,7 +170,7 @@ class Doubling(Search):
             return searchable & room & (bracket.high - bracket.low > rtol * bracket.low)
 
         zero = jnp.zeros_like(state)
-        first = _Bracket(zero, zero + jnp.inf, trees.cast_like(here, here), jnp.int32(0))
+        first = _Bracket(zero, zero + jnp.inf, oracle.here, jnp.int32(0))
         low, _, best, trials = lax.while_loop(wide, narrow, first)
         following = jnp.where(low > 0, _capped(low), state)
         return Choice(low, following, low == 0, best, Trials(trials, trials))

@@ -46,6 +46,9 @@ class _Modifier(Method):
     def preconditioner(self) -> Preconditioner | None:
         return self.method.preconditioner()
 
+    def init(self, x: Params, oracle: Oracle) -> Any:
+        return self.method.init(x, oracle)
+
     def __check_init__(self) -> None:
         constraint, preconditioner = self.feasible_set(), self.preconditioner()
         if self.added_penalty() is not None and (constraint or preconditioner) is not None:
@@ -107,9 +110,6 @@ class Projected(_Modifier):
     def feasible_set(self) -> sets.Constraint:
         return self.constraint
 
-    def init(self, x: Params, oracle: Oracle) -> Any:
-        return self.method.init(x, oracle)
-
     def step(self, x: Params, state: Any, oracle: Oracle) -> Step:
         if x is None:
             raise ValueError("a projection needs the parameters: call update(grads, state, params)")
@@ -153,9 +153,6 @@ class Proximal(_Modifier):
 
     def added_penalty(self) -> penalties.Penalty:
         return self.penalty
-
-    def init(self, x: Params, oracle: Oracle) -> Any:
-        return self.method.init(x, oracle)
 
     def step(self, x: Params, state: Any, oracle: Oracle) -> Step:
         if x is None:

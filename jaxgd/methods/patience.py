@@ -18,7 +18,9 @@ class Patience(NamedTuple):
         return cls(jnp.full(2, jnp.inf, dtype), jnp.int32(0), jnp.int32(0))
 
     def after(self, value: Array | None, grad_norm: Array) -> "Patience":
-        now = jnp.array([jnp.inf if value is None else value, grad_norm], self.lows.dtype)
+        now = jnp.stack(
+            [jnp.asarray(jnp.inf if value is None else value, grad_norm.dtype), grad_norm]
+        )
         record = jnp.where(
             (now[0] < self.lows[0]) | (now[1] < self.lows[1]), self.steps, self.record
         )

@@ -34,7 +34,9 @@ def _mix(weights: Array, rows: Array) -> Array:
 
 def _put(rows: Array, row: Array, slot: Array) -> Array:
     if row.size <= _SHORT:
-        return jnp.where(jnp.arange(len(rows))[:, None] == slot, row[None, :], rows)
+        return jnp.where(
+            jnp.arange(len(rows), dtype=slot.dtype)[:, None] == slot, row[None, :], rows
+        )
     return lax.dynamic_update_index_in_dim(rows, row, slot, 0)
 
 
@@ -77,7 +79,7 @@ class Secants(NamedTuple):
         )
 
         slot = lax.rem(self.pairs, jnp.int32(len(self.bends)))
-        new = jnp.arange(len(self.bends)) == slot
+        new = jnp.arange(len(self.bends), dtype=slot.dtype) == slot
         steps, changes = (
             _put(rows, jnp.where(good, row, 0), slot)
             for rows, row in ((self.steps, s), (self.changes, y))
@@ -92,10 +94,10 @@ class Secants(NamedTuple):
             jnp.where(good, fitting, multiple),
             jnp.where(good, fitted, diagonal),
             jnp.where(good, 0.9 * self.advantage + 0.1 * advantage, self.advantage),
-            self.pairs + good,
+            self.pairs + jnp.int32(good),
         )
 
-    def after_search(self, size: Array, failed: Array) -> "Secants":
+    def after_search(self, size: Array, failed: Array, x: Array, grad: Array) -> "Secants":
         """A failure empties the memory. While it is empty, the searches set the scale."""
         multiple = self.multiple * jnp.where(self.pairs > 0, 1, size).astype(self.multiple.dtype)
         names = {
@@ -134,11 +136,15 @@ class Matrix(NamedTuple):
         factor = jnp.where(good & (self.pairs == 0), fit, 1)
         first = jnp.eye(s.size, dtype=s.dtype) / jnp.where(grad_size > 0, grad_size, 1)
         inverse = jnp.where(self.inverse[0, 0] > 0, bfgs_update(factor * self.inverse, s, y), first)
-        return Matrix(inverse, self.pairs + good)
+        return Matrix(inverse, self.pairs + jnp.int32(good))
 
-    def after_search(self, size: Array, failed: Array) -> "Matrix":
+    def after_search(self, size: Array, failed: Array, x: Array, grad: Array) -> "Matrix":
+        """A failure starts afresh in the units of x, lest a step round away in a large entry."""
         factor = jnp.where(self.pairs > 0, 1, size).astype(self.inverse.dtype)
-        return Matrix(jnp.where(failed, 0, factor * self.inverse), jnp.where(failed, 0, self.pairs))
+        units = jnp.where(x == 0, 1, abs(x))
+        fresh = jnp.diag(units / jnp.max(units * abs(grad)) * units)
+        inverse = jnp.where(failed, fresh, factor * self.inverse)
+        return Matrix(inverse, jnp.where(failed, 0, self.pairs))
 
 
 def empty(memory: int, x: Array) -> Secants | Matrix:

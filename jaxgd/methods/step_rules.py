@@ -1,6 +1,7 @@
 """What `step_size` may be, and the rules that need no search."""
 
 import abc
+import dataclasses
 from functools import partial
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
@@ -32,6 +33,11 @@ class Choice(NamedTuple):
         return Step(increment, state, point, self.failed, self.evaluation, self.trials)
 
     def along(self, ray: Ray, state: Any) -> Step:
+        if self.failed is not None:  # a step of zero stays put, even along a direction of NaN
+            still = optax.tree.zeros_like(ray.direction)
+            ray = dataclasses.replace(
+                ray, direction=trees.where(self.size == 0, still, ray.direction)
+            )
         point, change = ray.trial(self.size)
         if not ray.oracle.is_restricted:
             return self.as_step(state, increment=change)
@@ -110,9 +116,9 @@ class Polyak(StepRule):
     scale: Scalar = eqx.field(default=1.0, converter=partial(checks.scalar, "scale"))
 
     def choose(self, path: Path, state: Any) -> Choice:
-        value = path.oracle.value
-        f_min, scale = (jnp.asarray(n, jnp.result_type(value)) for n in (self.f_min, self.scale))
-        return Choice(path.polyak_size(scale * jnp.maximum(value - f_min, 0)))
+        value, real = path.oracle.here.value, path.oracle.real
+        gap = jnp.maximum(value - jnp.asarray(self.f_min, value.dtype), 0)
+        return Choice(path.polyak_size(real(self.scale) * real(gap)))
 
 
 class ExactStep(StepRule):

@@ -17,7 +17,8 @@ from jaxgd.methods.step_rules import Choice
 from jaxgd.oracle import Evaluation
 from jaxgd.trees import Params, Scalar
 
-_DECREASE = 1e-4
+# Far more than the usual 10⁻⁴, which accepts a leap over the minimum onto a plateau.
+_DECREASE = 0.1
 _MAX_TRIALS = 30
 
 
@@ -36,7 +37,7 @@ class _Bracket(NamedTuple):
 
 
 class Wolfe(Search):
-    """Find α with f⁺ ≤ f + 10⁻⁴·α·slope and |slope⁺| ≤ curvature·|slope|, by cubic interpolation.
+    """Find α with f⁺ ≤ f + α·slope/10 and |slope⁺| ≤ curvature·|slope|, by cubic interpolation.
 
     Where rounding hides the change in f, it is worked out from the slopes at both ends, so the
     search reaches the accuracy of the gradient. A trial outside the domain is rejected. In a box,
@@ -57,7 +58,7 @@ class Wolfe(Search):
         oracle, box = path.oracle, path.oracle.constraint
         if not isinstance(path, Ray) or oracle.penalty or not isinstance(box, sets.Box | None):
             raise ValueError("wolfe needs a straight path or a box: use backtracking()")
-        here, noise = Evaluation(oracle.value, oracle.true_grad), value_noise(oracle)
+        here, noise = oracle.here, value_noise(oracle)
         # Over a step this short f is a parabola, and what it changes by may all cancel.
         short = trees.epsilon(path.x) * trees.dot(path.x, path.x)
 
@@ -68,13 +69,14 @@ class Wolfe(Search):
             return -trees.dot(grad, path.direction)
 
         first_slope = slope_at(path.x, here.grad)
-        flat = -jnp.asarray(self.curvature, state.dtype) * first_slope
+        curvature = jnp.asarray(self.curvature, state.dtype)
+        flat, demand = -curvature * first_slope, jnp.minimum(_DECREASE, curvature / 2)
 
         def narrow(bracket: _Bracket) -> _Bracket:
             size, low = bracket.size, _Probe(*bracket.ends[0])
             point, change = path.trial(size)
             there = trees.cast_like(oracle.function.evaluate(point), here)
-            slope, rise = slope_at(point, there.grad), (there.value - here.value).astype(size.dtype)
+            slope, rise = slope_at(point, there.grad), oracle.real(there.value - here.value)
             if box is None:
                 linear, ahead, bent = size * first_slope, size * slope, jnp.asarray(False)
                 is_short = size**2 * trees.dot(path.direction, path.direction) < short
@@ -84,7 +86,7 @@ class Wolfe(Search):
                 is_short = trees.dot(change, change) < short
             hidden = (abs(rise) <= noise) | (is_short & jnp.isfinite(rise))
             rise = jnp.where(hidden, (linear + ahead) / 2, rise)
-            lower = (rise <= _DECREASE * linear) & (rise <= low.rise) & jnp.isfinite(slope)
+            lower = (rise <= demand * linear) & (rise <= low.rise) & jnp.isfinite(slope)
             found = (lower & ((abs(slope) <= flat) | bent)) | (there.value == -jnp.inf)
             falls = found | (lower & (slope < 0))
             replaced = (jnp.arange(2) == 0) == falls
@@ -95,7 +97,7 @@ class Wolfe(Search):
             return _Bracket(ends, best, following, bracket.trials + 1, going)
 
         ends = jnp.array([[0, 0, 0], [jnp.inf, 0, 0]], state.dtype).at[0, 2].set(first_slope)
-        first = _Bracket(ends, trees.cast_like(here, here), state, jnp.int32(0), first_slope < 0)
+        first = _Bracket(ends, here, state, jnp.int32(0), first_slope < 0)
         last = lax.while_loop(lambda bracket: bracket.going, narrow, first)
         size, trials = last.ends[0, 0], Trials(last.trials, last.trials)
         return Choice(size, jnp.where(size > 0, size, state), size == 0, last.best, trials)

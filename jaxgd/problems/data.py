@@ -10,7 +10,7 @@ import scipy.sparse
 from jax.experimental import sparse as jax_sparse
 
 from jaxgd import checks
-from jaxgd.problems.matrices import Dense, Diagonal, Matrix, Sparse
+from jaxgd.problems.matrices import Dense, Diagonal, Sparse, Stored
 
 _ALIGNMENT = 64
 
@@ -76,7 +76,7 @@ def dense_if_faster(matrix: Any) -> Any:
     return matrix.toarray() if full else matrix
 
 
-def on_device(matrix: Any) -> Matrix:
+def on_device(matrix: Any) -> Stored:
     """The result of `real_matrix`, ready to multiply. A vector is a diagonal."""
     if scipy.sparse.issparse(matrix):
         entries = matrix.tocsr().tocoo()

@@ -1,17 +1,18 @@
 """Linear least squares."""
 
 import dataclasses
-from typing import Any, Self
+from functools import partial
+from typing import Any, NamedTuple, Self
 
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
 import scipy.sparse
-from jax import Array
+from jax import Array, lax
 
 from jaxgd import checks, trees
-from jaxgd.krylov import Correction
+from jaxgd.krylov import Correction, conjugate_gradients
 from jaxgd.oracle import MAX_FACTORED_DIM, Evaluation
 from jaxgd.problems import data
 from jaxgd.problems.base import MAX_EIGENBASIS_DIM
@@ -21,6 +22,28 @@ from jaxgd.problems.vector import start_vector
 from jaxgd.trees import Scalar, matmul
 
 _QR_BLOCK_ENTRIES = 8000
+_MAX_FILLED_ENTRIES = 2**20  # of a sparse matrix that is made dense to be factored
+
+
+class _Factors(NamedTuple):
+    """A system, and the pseudoinverse of its matrix as `right` @ `left`."""
+
+    matrix: Array
+    target: Array
+    left: Array
+    right: Array
+
+    def error(self, x: Array) -> Array:
+        return matmul(self.right, matmul(self.left, matmul(self.matrix, x) - self.target))
+
+
+def _factor(matrix: Array, target: Array) -> _Factors:
+    """With unit columns, so that their units cannot pass for rank deficiency."""
+    largest = jnp.max(jnp.abs(matrix), axis=0)
+    units = jnp.where(largest > 0, largest, 1)
+    left, scales, right = jnp.linalg.svd(matrix / units[None, :], full_matrices=False)
+    inverse = jnp.where(scales > ROUNDING * trees.epsilon(matrix) * scales[0], 1 / scales, 0)
+    return _Factors(matrix, target, left.T, right.T * inverse[None, :] / units[:, None])
 
 
 class LeastSquares(ConstantHessian):
@@ -31,6 +54,7 @@ class LeastSquares(ConstantHessian):
     ridge: Array | None
     # Of reduced data: a column of ones in the rows of `matrix`, then the norm of what is left.
     ones: Array | None = eqx.field(default=None, kw_only=True)
+    factors: _Factors | None = eqx.field(default=None, kw_only=True)
 
     def evaluate(self, x: Array) -> Evaluation:
         residual = self.matrix.times(x) - self.target
@@ -57,16 +81,30 @@ class LeastSquares(ConstantHessian):
         rows = jnp.diag(zeros if self.ridge is None else jnp.sqrt(self.ridge))
         return jnp.concatenate([self.matrix.dense(), rows]), jnp.concatenate([self.target, zeros])
 
+    @property
+    def _can_factor(self) -> bool:
+        rows, dim = self.matrix.shape
+        fits = isinstance(self.matrix, Dense) or rows * dim <= _MAX_FILLED_ENTRIES
+        return not self.is_diagonal and dim <= MAX_FACTORED_DIM and fits
+
+    def factored(self) -> Self:
+        if self.factors is not None or not self._can_factor:
+            return self
+        return dataclasses.replace(self, factors=_factor(*self._stacked()))
+
     def correction(self, x: Array, grad: Array, radius: Scalar = jnp.inf) -> Correction:
         """Solved from the residual: the gradient has lost the digits that κ takes twice."""
         if isinstance(self.matrix, Diagonal):
             scales = self.matrix.values
             vector = jnp.where(scales > 0, (scales * x - self.target) / scales, 0)
-        elif isinstance(self.matrix, Dense) and x.size <= MAX_FACTORED_DIM:
-            matrix, target = self._stacked()
-            vector = _scaled_solve(matrix, matmul(matrix, x) - target)
+        elif self.factors is not None:
+            vector = self.factors.error(x)
+        elif self._can_factor:
+            vector = lax.cond(
+                radius >= 0, lambda: self.factored().correction(x, grad).vector, lambda: 0 * x
+            )
         else:
-            return super().correction(x, grad, radius)
+            return conjugate_gradients(partial(self.hvp, x), grad, x, radius)
         return Correction(vector, jnp.asarray(True))
 
     def at_rest(self, modes: Array) -> Self:
@@ -90,14 +128,6 @@ class LeastSquares(ConstantHessian):
         x0, minimiser = self.points_in(vectors)
         diagonal = LeastSquares(x0, Diagonal(scales), reachable, floor, None, minimiser=minimiser)
         return Diagonalised(diagonal, vectors, scales[-1] * trees.norm(target), scales / scales[-1])
-
-
-def _scaled_solve(matrix: Array, target: Array) -> Array:
-    """Least squares with unit columns, so that their units cannot pass for rank deficiency."""
-    largest = jnp.max(jnp.abs(matrix), axis=0)
-    units = jnp.where(largest > 0, largest, 1)
-    cutoff = ROUNDING * trees.epsilon(matrix)
-    return jnp.linalg.lstsq(matrix / units[None, :], target, rcond=cutoff)[0] / units
 
 
 def _triangular_factor(*parts: np.ndarray) -> np.ndarray:
@@ -132,7 +162,7 @@ def design_matrix(X: Any, dtype: np.dtype, intercept: bool) -> Any:
 def ridge_weights(l2: Scalar, dim: int, dtype: np.dtype, intercept: bool) -> Array:
     """The penalty on each unknown."""
     penalised = (np.arange(dim) < dim - intercept).astype(dtype)
-    return data.own_copy((checks.at_least("l2", l2, 0) * penalised).astype(dtype))
+    return data.own_copy(data.real_array("l2", checks.at_least("l2", l2, 0), dtype) * penalised)
 
 
 def least_squares(

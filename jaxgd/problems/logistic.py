@@ -58,7 +58,7 @@ class Logistic(VectorProblem):
     def correction(self, x: Array, grad: Array, radius: Scalar = jnp.inf) -> Correction:
         """A residual r leaves an error of at most ‖r‖/l2, so the solve may stop early."""
         rtol = jnp.where(radius < jnp.inf, self.ridge.min() * radius / (8 * trees.norm(grad)), 0)
-        return conjugate_gradients(partial(self.hvp, x), grad, trees.norm(x), radius, rtol)
+        return conjugate_gradients(partial(self.hvp, x), grad, x, radius, rtol)
 
     def hessian_diagonal(self, x: Array) -> Array:
         return self.matrix.column_squares(self._weights(x)) + self.ridge
@@ -76,7 +76,9 @@ class Logistic(VectorProblem):
         penalised = jnp.any(self.ridge > 0)
         step, complete = correction(~penalised)
         gains = -self.margins(step)
-        rounding = trees.epsilon(x) ** 0.5 * trees.norm(step) * self.matrix.row_norms()
+        # The first bound is loose when the columns differ in size, the second when the rows do.
+        bound = jnp.minimum(trees.norm(step) * self.matrix.row_norms(), gains.max())
+        rounding = trees.epsilon(x) ** 0.5 * bound
         separates = jnp.all(gains >= -rounding) & (gains.max() > 0.5)
         escape = jnp.where(separates, -step, jnp.where(jnp.all(self.margins(x) > 0), x, 0))
         likely = penalised | (complete & (gains.max() < 0.5))

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxgd.oracle import diagonal_of
 from jaxgd.trees import matmul, matrix_of
 
 
@@ -26,6 +27,9 @@ class Diagonal(eqx.Module):
 
     def dense(self) -> Array:
         return jnp.diag(self.values)
+
+    def diagonal(self) -> Array:
+        return self.values
 
     def column_squares(self, weights: Array) -> Array:
         """The weighted sum of squares of each column."""
@@ -51,6 +55,9 @@ class Dense(eqx.Module):
     def dense(self) -> Array:
         return self.values
 
+    def diagonal(self) -> Array:
+        return jnp.diag(self.values)
+
     def column_squares(self, weights: Array) -> Array:
         return matmul(weights, self.values**2)
 
@@ -74,6 +81,10 @@ class Sparse(eqx.Module):
 
     def dense(self) -> Array:
         return jnp.zeros(self.shape, self.values.dtype).at[self.rows, self.columns].add(self.values)
+
+    def diagonal(self) -> Array:
+        entries = jnp.where(self.rows == self.columns, self.values, 0)
+        return jnp.zeros(self.shape[0], entries.dtype).at[self.rows].add(entries)
 
     def _squared(self) -> "Sparse":
         return Sparse(self.values**2, self.rows, self.columns, self.shape)
@@ -104,6 +115,12 @@ class Operator(eqx.Module):
     def dense(self) -> Array:
         return matrix_of(self.times, self.zeros)
 
+    def diagonal(self) -> Array:
+        return diagonal_of(self.times, self.zeros)
+
+
+Stored: TypeAlias = Diagonal | Dense | Sparse
+
 
 class Units(NamedTuple):
     """Each column less its mean, over its scale. The last coefficient absorbs the means."""
@@ -125,7 +142,7 @@ class Units(NamedTuple):
 class Rescaled(eqx.Module):
     """A matrix in other `Units`, without the fill-in that centring a sparse one would cause."""
 
-    inner: Diagonal | Dense | Sparse
+    inner: Stored
     units: Units
 
     @property
@@ -154,4 +171,4 @@ class Rescaled(eqx.Module):
         return self.inner.row_norms() / scales.min() + jnp.linalg.norm(means / scales)
 
 
-Matrix: TypeAlias = Diagonal | Dense | Sparse | Rescaled
+Matrix: TypeAlias = Stored | Rescaled

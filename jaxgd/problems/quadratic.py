@@ -16,7 +16,7 @@ from jaxgd.krylov import Correction
 from jaxgd.oracle import Evaluation
 from jaxgd.problems import data
 from jaxgd.problems.base import MAX_EIGENBASIS_DIM, Eigenbasis, Modes
-from jaxgd.problems.matrices import Diagonal, Matrix, Operator, Sparse
+from jaxgd.problems.matrices import Diagonal, Operator, Stored
 from jaxgd.problems.vector import VectorProblem, start_vector
 from jaxgd.trees import Scalar, matmul
 
@@ -103,7 +103,7 @@ def modes_of(
 class Quadratic(ConstantHessian):
     """See `quadratic`."""
 
-    matrix: Matrix | Operator  # type: ignore[assignment]
+    matrix: Stored | Operator  # type: ignore[assignment]
     b: Array
 
     def evaluate(self, x: Array) -> Evaluation:
@@ -117,13 +117,7 @@ class Quadratic(ConstantHessian):
         return self.matrix.dense()
 
     def hessian_diagonal(self, x: Array) -> Array:
-        matrix = self.matrix
-        if isinstance(matrix, Operator):
-            return super().hessian_diagonal(x)
-        if isinstance(matrix, Sparse):
-            on_diagonal = jnp.where(matrix.rows == matrix.columns, matrix.values, 0)
-            return jnp.zeros_like(x).at[matrix.rows].add(on_diagonal)
-        return matrix.values if isinstance(matrix, Diagonal) else jnp.diag(matrix.dense())
+        return self.matrix.diagonal()
 
     def newton_direction(self, x: Array, grad: Array, rtol: Scalar) -> Array:
         if not isinstance(self.matrix, Diagonal):
@@ -136,7 +130,7 @@ class Quadratic(ConstantHessian):
             return super().correction(x, grad, radius)
         convex = self.matrix.values > 0
         vector = jnp.where(convex, grad / self.matrix.values, 0)
-        return Correction(vector, jnp.all(convex | (grad == 0)))
+        return Correction(vector, jnp.all(convex | ((self.matrix.values == 0) & (grad == 0))))
 
     def at_rest(self, modes: Array) -> Self:
         return dataclasses.replace(self, b=jnp.where(modes, self.matrix.times(self.x0), self.b))
@@ -171,7 +165,7 @@ def quadratic(A: Any, b: Any = None, *, x0: Any = None) -> Quadratic:
     -6.5
     """
     dtype = data.common_dtype(A, b, x0)
-    matrix: Matrix | Operator
+    matrix: Stored | Operator
     if callable(A):
         if b is None or isinstance(A, scipy.sparse.linalg.LinearOperator):
             raise TypeError("A may be a function only if JAX can trace it, and b is given")

@@ -18,6 +18,9 @@ from jaxgd.solver.job import Cursor, Job
 from jaxgd.solver.solution import Solution
 from jaxgd.status import Status
 
+_NEAR = 1e-3
+"""How far x may be from the minimiser whose derivative it is given, as a share of its size."""
+
 
 def frozen(tree: Any) -> Any:
     """`lax.stop_gradient` for a pytree that also holds functions and integers."""
@@ -30,11 +33,9 @@ def with_derivatives(job: Job, solution: Solution, steps: int | None) -> Solutio
     solution = frozen(solution)
     if steps is None:
         x = as_minimiser(job, job.problem.params(job.problem.restore(solution.x)))
-        stand_in = _results(job, Cursor(x, None, None, None, None, None), solution.steps)
-        at_floor = solution.grad_norm <= trees.epsilon(x) ** 0.5 * solution.initial_grad_norm
-        valid = (solution.status == Status.CONVERGED.value) | (
-            (solution.status == Status.STALLED.value) & at_floor & ~solution.separable
-        )
+        cursor = Cursor(x, None, None, None, None, None)
+        stand_in = _results(job, cursor, solution.steps)
+        valid = _found_minimiser(*frozen((job, cursor)), solution)
     else:
         stand_in, valid = _unrolled(job, steps), solution.status == Status.COMPLETED.value
 
@@ -45,6 +46,16 @@ def with_derivatives(job: Job, solution: Solution, steps: int | None) -> Solutio
         name: jax.tree.map(borrow, getattr(solution, name), new) for name, new in stand_in.items()
     }
     return dataclasses.replace(solution, **changes)
+
+
+def _found_minimiser(job: Job, cursor: Cursor, solution: Solution) -> Array:
+    """A threshold on a metric does not show that, and neither does a stall at a small gradient."""
+    converged = solution.status == Status.CONVERGED.value
+    shown = converged & (job.options.tests_error or job.options.tol is not None)
+    unsure = ~shown & (converged | (solution.status == Status.STALLED.value)) & ~solution.separable
+    radius = _NEAR * trees.norm(cursor.x) + trees.epsilon(cursor.x) ** 0.5 * trees.norm(job.start)
+    error, complete = job.correction(cursor, jnp.where(unsure, radius, -1))
+    return shown | (unsure & complete & (trees.norm(error) <= radius))
 
 
 def _results(job: Job, cursor: Cursor, steps: Array) -> dict[str, Any]:

@@ -73,5 +73,5 @@ def _step_size(x: Array, grad: Array, hvp: Linear) -> Array:
 def _solve(matrix: Linear, target: Array) -> Array:
     if target.size <= _MAX_DENSE_DIM:
         return downhill_solve(trees.matrix_of(matrix, target), target, jnp.ones((), target.dtype))
-    found = conjugate_gradients(matrix, target, jnp.zeros((), target.dtype), jnp.inf)
+    found = conjugate_gradients(matrix, target, jnp.zeros_like(target), jnp.inf)
     return jnp.where(found.complete, found.vector, jnp.nan)

@@ -115,5 +115,6 @@ def _as_problem(problem: Any, x0: Params, has_aux: bool) -> Problem:
 
 @trees.jit
 def _solve(job: Job) -> Solution:
-    solution = run_to_end(SingleLane(job))
+    # Compilation drops a factorisation that the run does not use.
+    solution = run_to_end(SingleLane(job._replace(problem=job.problem.factored())))
     return dataclasses.replace(solution, aux=job.problem.auxiliary(solution.x))
