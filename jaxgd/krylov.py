@@ -108,7 +108,8 @@ def conjugate_gradients(
         )
 
     zero, start, going = jnp.zeros_like(vector), vector / unit, jnp.asarray(radius >= 0)
-    counts = jnp.int32(-_GAUGES), jnp.int32(0)
+    # A loose tolerance is met long before rounding matters.
+    counts = jnp.where(rtol > 1e-3, 0, jnp.int32(-_GAUGES)), jnp.int32(0)
     first = _Search(zero, start, start, zero, zero, 0 * unit, *counts, length == 0, going)
     last = lax.while_loop(lambda search: search.going, refine, first)
     return Correction(unravel(last.solution), last.complete)
