@@ -35,7 +35,7 @@ def with_derivatives(job: Job, solution: Solution, steps: int | None) -> Solutio
         x = as_minimiser(job, job.problem.params(job.problem.restore(solution.x)))
         cursor = Cursor(x, None, None, None, None, None)
         stand_in = _results(job, cursor, solution.steps)
-        valid = _found_minimiser(*frozen((job, cursor)), solution)
+        valid = _found_minimiser(frozen(job), frozen(cursor), solution)
     else:
         stand_in, valid = _unrolled(job, steps), solution.status == Status.COMPLETED.value
 
