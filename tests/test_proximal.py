@@ -125,6 +125,7 @@ def test_restarts_take_steps_in_proportion_to_the_root_of_kappa():
         (lambda: jaxgd.projected(proximal(gd(1), penalties.l1(1)), sets.box()), "wrong point"),
         (lambda: solve(abs, gd(jaxgd.polyak()), x0=1, penalty=penalties.l1(1)), "no penalty"),
         (lambda: solve(abs, gd(jaxgd.doubling()), x0=1, penalty=penalties.l1(1)), "no penalty"),
+        (lambda: solve(abs, x0=1, constraint=sets.box(), penalty=penalties.l1(1)), "into the prox"),
         (lambda: solve(abs, x0=1j, penalty=penalties.l1(1)), "real parameters"),
         (lambda: solve(abs, x0=1, penalty=penalties.l1([1, 2])), "weight must fit"),
     ],

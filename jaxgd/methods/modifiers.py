@@ -145,7 +145,8 @@ class Proximal(_Modifier):
                 f"custom(value, prox), not {self.penalty!r}"
             )
         by_orthants = self.method.active_set and isinstance(self.penalty, penalties.ElasticNet)
-        if not (self.method.takes_penalty or by_orthants):
+        # A constraint is refused by the check that all modifiers share, which names the remedy.
+        if not (self.method.takes_penalty or by_orthants or self.feasible_set()):
             raise ValueError(
                 f"{type(self.method).__name__} followed by a prox settles at the wrong point; use "
                 "gd, heavy_ball or fista, or lbfgs with l1 or elastic_net"
