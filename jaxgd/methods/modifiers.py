@@ -46,6 +46,9 @@ class _Modifier(Method):
     def preconditioner(self) -> Preconditioner | None:
         return self.method.preconditioner()
 
+    def init(self, x: Params, oracle: Oracle) -> Any:
+        return self.method.init(x, oracle)
+
     def __check_init__(self) -> None:
         constraint, preconditioner = self.feasible_set(), self.preconditioner()
         if self.added_penalty() is not None and (constraint or preconditioner) is not None:
@@ -107,9 +110,6 @@ class Projected(_Modifier):
     def feasible_set(self) -> sets.Constraint:
         return self.constraint
 
-    def init(self, x: Params, oracle: Oracle) -> Any:
-        return self.method.init(x, oracle)
-
     def step(self, x: Params, state: Any, oracle: Oracle) -> Step:
         if x is None:
             raise ValueError("a projection needs the parameters: call update(grads, state, params)")
@@ -145,7 +145,8 @@ class Proximal(_Modifier):
                 f"custom(value, prox), not {self.penalty!r}"
             )
         by_orthants = self.method.active_set and isinstance(self.penalty, penalties.ElasticNet)
-        if not (self.method.takes_penalty or by_orthants):
+        # A constraint is refused by the check that all modifiers share, which names the remedy.
+        if not (self.method.takes_penalty or by_orthants or self.feasible_set()):
             raise ValueError(
                 f"{type(self.method).__name__} followed by a prox settles at the wrong point; use "
                 "gd, heavy_ball or fista, or lbfgs with l1 or elastic_net"
@@ -153,9 +154,6 @@ class Proximal(_Modifier):
 
     def added_penalty(self) -> penalties.Penalty:
         return self.penalty
-
-    def init(self, x: Params, oracle: Oracle) -> Any:
-        return self.method.init(x, oracle)
 
     def step(self, x: Params, state: Any, oracle: Oracle) -> Step:
         if x is None:
