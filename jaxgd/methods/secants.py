@@ -97,7 +97,7 @@ class Secants(NamedTuple):
             self.pairs + jnp.int32(good),
         )
 
-    def after_search(self, size: Array, failed: Array) -> "Secants":
+    def after_search(self, size: Array, failed: Array, x: Array, grad: Array) -> "Secants":
         """A failure empties the memory. While it is empty, the searches set the scale."""
         multiple = self.multiple * jnp.where(self.pairs > 0, 1, size).astype(self.multiple.dtype)
         names = {
@@ -138,9 +138,13 @@ class Matrix(NamedTuple):
         inverse = jnp.where(self.inverse[0, 0] > 0, bfgs_update(factor * self.inverse, s, y), first)
         return Matrix(inverse, self.pairs + jnp.int32(good))
 
-    def after_search(self, size: Array, failed: Array) -> "Matrix":
+    def after_search(self, size: Array, failed: Array, x: Array, grad: Array) -> "Matrix":
+        """A failure starts afresh in the units of x, lest a step round away in a large entry."""
         factor = jnp.where(self.pairs > 0, 1, size).astype(self.inverse.dtype)
-        return Matrix(jnp.where(failed, 0, factor * self.inverse), jnp.where(failed, 0, self.pairs))
+        units = jnp.where(x == 0, 1, abs(x))
+        fresh = jnp.diag(units / jnp.max(units * abs(grad)) * units)
+        inverse = jnp.where(failed, fresh, factor * self.inverse)
+        return Matrix(inverse, jnp.where(failed, 0, self.pairs))
 
 
 def empty(memory: int, x: Array) -> Secants | Matrix:
