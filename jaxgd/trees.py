@@ -1,5 +1,6 @@
 """The pytree helpers that optax does not have."""
 
+import contextvars
 import functools
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, TypeAlias, TypeVar
@@ -49,15 +50,39 @@ def real_vectors(tree: Params) -> list[Array]:
     return [jnp.ravel(part).astype(real_dtype(tree)) for part in parts]
 
 
-def dot(a: Params, b: Params, total: Callable[[Array], Array] = jnp.sum) -> Array:
+def dot(a: Params, b: Params, total: Callable[[Array], Array] | None = None) -> Array:
     """The real inner product; `total` adds up one vector."""
-    sums = [total(u * v) for u, v in zip(real_vectors(a), real_vectors(b), strict=True)]
-    return functools.reduce(jnp.add, sums)
+
+    def inner(u: Array, v: Array) -> Array:
+        # At these lengths XLA's CPU back end makes three kernels of a sum, and one of a product.
+        if total is None and 32 < u.size <= 4096 and not in_tile.get():
+            return matmul(u, v)
+        return (total or jnp.sum)(u * v)
+
+    return functools.reduce(jnp.add, map(inner, real_vectors(a), real_vectors(b)))
+
+
+in_tile = contextvars.ContextVar("in_tile", default=False)
+"""True while a sweep traces many runs at once. It picks the faster of two equal formulas."""
+
+_plain_product = functools.partial(jnp.matmul, precision=jax.lax.Precision.DEFAULT)
+_full_product = functools.partial(jnp.matmul, precision=jax.lax.Precision.HIGHEST)
+
+
+@jax.jit
+def _product_by_platform(a: Array, b: Array) -> Array:
+    return jax.lax.platform_dependent(a, b, cpu=_plain_product, default=_full_product)
 
 
 def matmul(a: Any, b: Any) -> Array:
-    """a @ b at full precision: a GPU's default of TF32 would falsify a rate."""
-    return jnp.matmul(a, b, precision=jax.lax.Precision.HIGHEST)
+    """a @ b at full precision: a GPU's default of TF32 would falsify a rate.
+
+    A CPU has that anyway, as has float64, and from jax 0.12 asking for it makes a CPU's product
+    with a vector six times slower. Under `vmap` the choice by platform would cost a transpose.
+    """
+    if jax.typeof(a).dtype == np.float64:
+        return _plain_product(a, b)
+    return (_full_product if in_tile.get() else _product_by_platform)(a, b)
 
 
 def max_abs(tree: Params) -> Array:

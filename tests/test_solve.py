@@ -253,3 +253,9 @@ def test_new_numbers_compile_nothing(compilations):
 def test_bad_options(options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         solve(half_square, **{"method": gd(0.1), "x0": 1.0, **options})
+
+
+def test_a_solution_is_not_taken_for_zero_from_far_away(float32):
+    solution = solve(lambda x: jnp.sum((x - 1) ** 2 * jnp.array([1.0, 30.0])), x0=[1e18, 3])
+    assert solution.status == Status.CONVERGED
+    assert_allclose(solution.x, 1, rtol=1e-3)

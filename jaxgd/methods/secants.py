@@ -19,12 +19,10 @@ from jaxgd.trees import matmul
 
 _SHORT = 32
 """Rows up to this length are handled entry by entry, which XLA fuses, and batches well."""
-_LONG = 256
 
 
 def _along(rows: Array, v: Array) -> Array:
-    # From jax 0.12, the CPU's matrix product is slow on a few long rows.
-    return matmul(rows, v) if _SHORT < v.size <= _LONG else jnp.sum(rows * v[None, :], axis=1)
+    return jnp.sum(rows * v[None, :], axis=1) if v.size <= _SHORT else matmul(rows, v)
 
 
 def _mix(weights: Array, rows: Array) -> Array:

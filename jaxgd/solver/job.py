@@ -73,7 +73,7 @@ class Job(NamedTuple):
 
     def length(self, tree: Params) -> Array:
         """A fast norm, too low on underflow and infinite on overflow: safe to screen with."""
-        return jnp.sqrt(trees.dot(tree, tree, self.total))
+        return jnp.sqrt(trees.dot(tree, tree, self.total if self.pace.pairwise else None))
 
     def _step(self, x: Params, state: Any, grad: Params, value: Array | None) -> Step:
         step = self.method.step(x, state, Oracle(grad, value, self.problem))

@@ -84,7 +84,8 @@ class Solution:
                 return (
                     f"Stalled {after}: x has stopped changing, or no acceptable step was found, "
                     f"with the gradient norm at {float(self.grad_norm):.3g}. The step is too "
-                    "small (for a Polyak step, f_min may be wrong), or the tolerance too tight."
+                    "small (for a Polyak step, f_min may be wrong), the tolerance too tight, "
+                    "or x is a saddle: perturb x0."
                 )
             case Status.DIVERGED if self.value < -UNBOUNDED:
                 return f"Diverged {after}: the value falls without bound, so there is no minimum."

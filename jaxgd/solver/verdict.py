@@ -123,10 +123,11 @@ def _error_test(job: Job, run: Run, due: Array, ending: Array) -> tuple[Array, A
     """The default test: the Newton correction is negligible beside x.
 
     A run aims for two thirds of the digits, and is let off with half when it can go no further.
-    A solution at zero has no digits, so there x₀ gives the scale.
+    A solution at zero has no digits, so there x₀ gives the scale. From far enough away every
+    solution looks like zero, so that scale is at most 1.
     """
     x, eps = run.at.cursor.x, trees.epsilon(run.at.cursor.x)
-    x_norm, start_norm = trees.norm(x), trees.norm(job.start)
+    x_norm, start_norm = trees.norm(x), jnp.minimum(trees.norm(job.start), 1)
     allowed = jnp.where(ending, eps ** (1 / 2), eps ** (2 / 3)) * x_norm
     widest = allowed + jnp.where(ending, eps ** (2 / 3), eps) * start_norm
     correction = job.correction(run.at.cursor, jnp.where(due, widest, -1))

@@ -125,7 +125,8 @@ def _for_cpu(devices: int, demand: Demand) -> Plan:
     gear = Blocks((257, 33), "ends", 4) if geometric else Blocks((33,), "steps", 1)
     pace = Pace((gear,) * demand.cheap, 1, run_axis == -1, demand.method.has_linear_rate)
     fitting = _CPU_TILE_BYTES // 16 // (width * demand.run_bytes)
-    tiles_per_call = max(1, min(32, fitting)) if demand.cheap else 1
+    several = not heavy and demand.runs > 2 * workers * width
+    tiles_per_call = max(1, min(fitting, 32 if demand.cheap else 4 * several))
     return Plan(width, tiles_per_call, workers, run_axis, pace, _CPU_OPTIONS)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax import Array
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, make_single_device_sharding
 
 from jaxgd import trees
 from jaxgd.sweeps.builders import Runs
@@ -20,7 +20,7 @@ _COPIED, _SHARED_OUT = PartitionSpec(), PartitionSpec("devices")
 
 def _sharding(devices: Sequence[Any], spec: PartitionSpec) -> Any:
     if len(devices) == 1:
-        return SingleDeviceSharding(devices[0])
+        return make_single_device_sharding(devices[0])
     return NamedSharding(Mesh(np.array(devices), ("devices",)), spec)
 
 

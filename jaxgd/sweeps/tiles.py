@@ -1,5 +1,6 @@
 """Runs in tiles: the code that is compiled for a sweep."""
 
+import contextvars
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -10,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxgd import trees
 from jaxgd.solver import stages
 from jaxgd.solver.lanes import Lanes
 from jaxgd.solver.options import Options
@@ -52,12 +54,14 @@ class _Tile:
 
     def each(self, fn: Callable[..., Any], *args: Any) -> Any:
         def one(values: list[Any], *args: Any) -> Any:
+            trees.in_tile.set(True)
             problem, method = (built(a(v)) for a, v in zip(self._assemblers, values, strict=True))
             return fn(make_job(problem, method, self.options, self.pace), *args)
 
         axis = self._plan.run_axis
         in_axes = self._axes, *[axis] * len(args)
-        return jax.vmap(one, in_axes, axis, axis_size=self._plan.width)(self._columns, *args)
+        batched = jax.vmap(one, in_axes, axis, axis_size=self._plan.width)
+        return contextvars.copy_context().run(batched, self._columns, *args)
 
     def where(self, condition: Array, new: Any, old: Any) -> Any:
         def select(a: Array, b: Array) -> Array:
