@@ -88,7 +88,7 @@ def forecasts(
         )
 
 
-def _distance(minimiser: Array, weights: Array, x: Array) -> Array:
+def _distance(minimiser: Any, weights: Any, x: Any) -> Array:
     return trees.norm((x - minimiser) * weights)
 
 

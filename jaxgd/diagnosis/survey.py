@@ -74,7 +74,7 @@ def _is_large(problem: Problem) -> bool:
 
 def _of_large(problem: Problem) -> Survey:
     ends = spectrum(problem)
-    least = min(float(ends.min), 0) if np.isinf(ends.kappa) else float(ends.min)
+    least = min(float(ends.min), 0) if ends.kappa == np.inf else float(ends.min)
     found = Survey(np.array([least, ends.max], float))
     if ends.converged:
         return found
@@ -108,7 +108,7 @@ def _columns(data: LeastSquares, names: Sequence[str]) -> Columns:
     sizes, limit = abs(matrix).max(axis=0), float(np.finfo(data.x0.dtype).max) ** 0.45
     if (extreme := np.flatnonzero((sizes > limit) | ((sizes > 0) & (sizes < 1 / limit)))).size:
         raise ValueError(
-            f"column {names[extreme[0]]!r} has a size of {sizes[extreme[0]]:.0e}, whose square "
+            f"column {names[int(extreme[0])]!r} has a size of {sizes[extreme[0]]:.0e}, whose square "
             f"{data.x0.dtype} cannot work with; give it other units"
         )
     ones = matrix[:, -1] if data.intercept else None

@@ -101,7 +101,7 @@ def _ends(walk: _Walk, epsilon: float, tol: Scalar) -> Ends:
     rounding = (4 * epsilon + jnp.finfo(dtype).eps * (steps**0.5 + steps / 8)) * abs(inner).max()
     reach = outer - inner
     converged = reach <= jnp.maximum(tol * abs(inner) - rounding, rounding)
-    return Ends(signs * inner, reach + rounding, converged)
+    return Ends(inner * signs, reach + rounding, converged)
 
 
 def _least_beyond(diagonal: Array, coupling: Array, count: Array, mass: Array) -> Array:
