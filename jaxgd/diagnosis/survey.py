@@ -107,8 +107,9 @@ def _columns(data: LeastSquares, names: Sequence[str]) -> Columns:
         raise ValueError("every column of the data is zero, so there is nothing to fit")
     sizes, limit = abs(matrix).max(axis=0), float(np.finfo(data.x0.dtype).max) ** 0.45
     if (extreme := np.flatnonzero((sizes > limit) | ((sizes > 0) & (sizes < 1 / limit)))).size:
+        first = int(extreme[0])
         raise ValueError(
-            f"column {names[int(extreme[0])]!r} has a size of {sizes[extreme[0]]:.0e}, whose square "
+            f"column {names[first]!r} has a size of {sizes[first]:.0e}, whose square "
             f"{data.x0.dtype} cannot work with; give it other units"
         )
     ones = matrix[:, -1] if data.intercept else None
