@@ -196,3 +196,14 @@ def test_a_cell_of_another_grid_is_refused():
 def test_training_needs_a_method():
     with pytest.raises(TypeError, match="no default method"):
         solve(regression())
+
+
+@pytest.mark.slow
+def test_a_key_in_the_state_is_kept_as_its_data():
+    def loss(w, state):
+        return jnp.sum(w**2), jax.random.fold_in(state, 1)
+
+    key = jax.random.key(3)
+    problem = jaxgd.objective(loss, [1.0], state=key)
+    runs = jaxgd.sweep(problem, jaxgd.gd, {"step_size": [0.1, 0.2]}, steps=1, keep_params=True)
+    assert (runs.state.values == jax.random.key_data(jax.random.fold_in(key, 1))).all()
