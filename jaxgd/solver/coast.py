@@ -82,28 +82,16 @@ def _watch_steps(lanes: Lanes, run: Run, cursor: Cursor, *shape: Any) -> tuple[C
     return _watched(lanes, look, jnp.full_like(run.low, jnp.inf), cursor, *shape)
 
 
-def _magnitude(values: Array) -> Array:
-    """The leading 32 bits of |values|, which keep their order and are far cheaper to compare."""
-    bits = lax.bitcast_convert_type(values, f"uint{8 * values.itemsize}")
-    return (bits >> 8 * values.itemsize - 32).astype(jnp.uint32) & 0x7FFFFFFF
-
-
-def _least_with(magnitude: Array, like: Array) -> Array:
-    bits = magnitude.astype(f"uint{8 * like.itemsize}") << 8 * like.itemsize - 32
-    return lax.bitcast_convert_type(bits, like.dtype)
-
-
 def _watch_entries(lanes: Lanes, run: Run, cursor: Cursor, *shape: Any) -> tuple[Cursor, Array]:
     """The same from each entry's extremes: looser, but with no sum to break up fused steps."""
 
     def look(cursor: Cursor, seen: tuple[Array, Array]) -> tuple[Array, Array]:
-        size = _magnitude(lanes.each(Job.residual, cursor))
+        size = abs(lanes.each(Job.residual, cursor))
         return jnp.minimum(seen[0], size), jnp.maximum(seen[1], size)
 
-    unseen = _magnitude(jnp.full_like(cursor.x, jnp.inf)), _magnitude(jnp.zeros_like(cursor.x))
-    end, (least, greatest) = _watched(lanes, look, unseen, cursor, *shape)
-    bounds = (_least_with(bits, cursor.x) for bits in (least, jnp.minimum(greatest, unseen[0]) + 1))
-    return end, jnp.minimum(*(headroom(run, lanes.each(Job.length, bound)) for bound in bounds))
+    unseen = jnp.full_like(cursor.x, jnp.inf), jnp.zeros_like(cursor.x)
+    end, extremes = _watched(lanes, look, unseen, cursor, *shape)
+    return end, jnp.minimum(*(headroom(run, lanes.each(Job.length, e)) for e in extremes))
 
 
 def _watch_ends(

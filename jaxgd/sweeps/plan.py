@@ -132,10 +132,8 @@ def _for_cpu(devices: int, demand: Demand) -> Plan:
 
 def _for_accelerator(platform: str, demand: Demand) -> Plan:
     """Launches and round trips are the cost: wide tiles, and many steps to each of them."""
+    width = _power_of_two(_FULL_BYTES / demand.run_bytes, math.floor)
     gears = _GEOMETRIC_GEARS if demand.method.geometric_modes else _GEARS
-    # With momentum few runs are long, and the tile that has them should hold few others.
-    tile_bytes = _FULL_BYTES // 2 if demand.cheap and gears is _GEARS else _FULL_BYTES
-    width = _power_of_two(tile_bytes / demand.run_bytes, math.floor)
     pace = Pace(gears, stride=5) if demand.cheap else Pace(stride=BLOCK)
     pace = pace._replace(measures_rate=demand.method.has_linear_rate)
     run_axis = -1 if trees.size(demand.x0) < _HALF_A_WARP else 0
