@@ -35,7 +35,6 @@ def main() -> None:
     print(f"| {' | '.join(suite.HEADER)} |\n{'|---' * len(suite.HEADER)}|")
     for row in suite.rows(*arguments):
         print(f"| {' | '.join(row)} |", flush=True)
-    print("\nThe answers agree.")
 
 
 if __name__ == "__main__":

@@ -16,9 +16,14 @@ HEADER = ("Ten times the", "From", "Warm", "Growth", "First call", "Peak size of
 Call = Callable[[], Any]
 
 
-def _fixed(problem: Any, runs: int, steps: int, **entries: Any) -> Call:
-    grid = {"step_size": np.geomspace(1e-5, 1e-3, runs), **entries}
-    return lambda: jaxgd.sweep(problem, jaxgd.gd, grid, steps=steps, progress=False).value.values
+def _fixed(problem: Any, runs: int, steps: int) -> Call:
+    grid = {"step_size": np.geomspace(1e-5, 1e-3, runs)}
+
+    def call() -> None:
+        runs = jaxgd.sweep(problem, jaxgd.gd, grid, steps=steps, progress=False)
+        assert (runs.status.values == jaxgd.Status.COMPLETED).all(), "a run ended early"
+
+    return call
 
 
 def _runs(times: int) -> Call:

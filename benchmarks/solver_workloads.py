@@ -22,6 +22,7 @@ import scipy.special
 from sklearn import datasets, linear_model
 
 import jaxgd
+from benchmarks.contenders import peer_jit
 from jaxgd import solve, sweep  # by name, or the first call would pay for importing them
 
 Contender = Callable[[float], Any]
@@ -197,7 +198,7 @@ def many_solves(count: int, dim: int) -> Workload:
 
     contenders = {"jaxgd": lambda _: ours(), "jaxgd, atol": lambda tol: ours(atol=tol)}
     for name, run in _JAX_LBFGS.items():
-        batched = jax.jit(jax.vmap(partial(run, _rosenbrock, zero), (None, 0)))
+        batched = peer_jit(jax.vmap(partial(run, _rosenbrock, zero), (None, 0)))
         contenders[f"{name}, vmapped"] = lambda tol, batched=batched: batched(tol, shifts)
     return Workload(lambda: np.add.outer(shifts, np.ones(dim)), contenders)
 

@@ -55,7 +55,8 @@ def dot(a: Params, b: Params, total: Callable[[Array], Array] | None = None) -> 
 
     def inner(u: Array, v: Array) -> Array:
         # At these lengths XLA's CPU back end makes three kernels of a sum, and one of a product.
-        if total is None and 32 < u.size <= 4096 and not in_tile.get():
+        sharded = any(any(jax.typeof(vector).sharding.spec) for vector in (u, v))
+        if total is None and 32 < u.size <= 4096 and not (sharded or in_tile.get()):
             return matmul(u, v)
         return (total or jnp.sum)(u * v)
 

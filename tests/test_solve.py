@@ -259,3 +259,11 @@ def test_a_solution_is_not_taken_for_zero_from_far_away(float32):
     solution = solve(lambda x: jnp.sum((x - 1) ** 2 * jnp.array([1.0, 30.0])), x0=[1e18, 3])
     assert solution.status == Status.CONVERGED
     assert_allclose(solution.x, 1, rtol=1e-3)
+
+
+def test_a_zero_solution_is_found_through_a_noisy_gradient():
+    rng = np.random.default_rng(0)
+    centred = (rows := rng.normal(size=(40, 4))) - rows.mean(axis=0)
+    solution = solve(lambda x: jnp.mean((x[None] - centred) ** 2), x0=rng.normal(size=4))
+    assert solution.status == Status.CONVERGED
+    assert_allclose(solution.x, 0, atol=1e-15)

@@ -22,7 +22,7 @@ class Blocks(NamedTuple):
 
 
 class Pace(NamedTuple):
-    """The layout for one device and one method. It never changes a result.
+    """The layout for one device and one method. It never changes a status or a step count.
 
     Attributes:
         blocks: for steps so cheap that the checks are worth putting off, longest first.

@@ -74,8 +74,9 @@ def _last_clear(lanes: Lanes, run: Run, wanted: Array) -> Mark:
         return while_going(step, (wanted, start, start), 1)[1], None
 
     start = lanes.where(wanted, run.clear, run.at)
-    # Where a probe costs more than a step, close in with long strides first.
-    return (lax.scan(walk, start, _STRIDES) if lanes.pace.blocks else walk(start, 1))[0]
+    # Steps that shrink steadily cannot dip between two probes, so close in with long strides.
+    steady = any(gear.watch == "ends" for gear in lanes.pace.blocks)
+    return (lax.scan(walk, start, _STRIDES) if steady else walk(start, 1))[0]
 
 
 def _judge(job: Job, steps: Array, at: Mark, run: Run, again: Array) -> Measurement:

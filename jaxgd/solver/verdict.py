@@ -133,6 +133,7 @@ def _error_test(job: Job, run: Run, due: Array, ending: Array) -> tuple[Array, A
     correction = job.correction(run.at.cursor, jnp.where(due, widest, -1))
     error = trees.norm(correction.vector)
     at_zero = trees.norm(optax.tree.sub(x, correction.vector)) <= eps ** (2 / 3) * error
+    at_zero |= ending & (x_norm + error <= 16 * eps * start_norm)  # a noisy gradient points nowhere
     # At a degenerate minimum, such as that of x⁴, the correction falls short of zero.
     towards_zero = (error > x_norm / 20) & (
         x_norm <= jnp.where(ending, eps**1.2, eps**1.5) * start_norm
