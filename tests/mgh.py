@@ -41,7 +41,7 @@ def jennrich_sampson(x):
 
 
 def helical_valley(x):
-    turn = jnp.arctan(x[1] / x[0]) / (2 * np.pi) + (x[0] < 0) / 2
+    turn = jnp.arctan(x[1] / x[0]) / (2 * np.pi) + jnp.where(x[0] < 0, 0.5, 0)
     return 10 * (x[2] - 10 * turn), 10 * (jnp.hypot(x[0], x[1]) - 1), x[2]
 
 

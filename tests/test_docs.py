@@ -50,7 +50,7 @@ def run_command(words):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", map(with_marks, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(map(with_marks, PAGES)), ids=lambda page: page.name)
 def test_the_code_on_a_page_runs(page, sample_files, capsys):
     names, printed = {"__name__": "__main__"}, None
     for language, code in BLOCK.findall(page.read_text("utf-8")):

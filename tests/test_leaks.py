@@ -32,7 +32,9 @@ def test_the_check_is_on():
 
 
 @pytest.mark.xfail(
-    jax.__version_info__ >= (0, 11), reason="Equinox's closure conversion keeps its constants"
+    jax.__version_info__ >= (0, 11),
+    reason="Equinox's closure conversion keeps its constants",
+    run=False,
 )
 def test_implicit_derivatives():
     def fitted(l2):

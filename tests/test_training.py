@@ -206,4 +206,6 @@ def test_a_key_in_the_state_is_kept_as_its_data():
     key = jax.random.key(3)
     problem = jaxgd.objective(loss, [1.0], state=key)
     runs = jaxgd.sweep(problem, jaxgd.gd, {"step_size": [0.1, 0.2]}, steps=1, keep_params=True)
-    assert (runs.state.values == jax.random.key_data(jax.random.fold_in(key, 1))).all()
+    assert runs.state.values.tolist() == 2 * [
+        jax.random.key_data(jax.random.fold_in(key, 1)).tolist()
+    ]

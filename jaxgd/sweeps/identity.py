@@ -19,6 +19,7 @@ from jaxgd.solver.pace import Pace
 from jaxgd.solver.training import make_job
 from jaxgd.sweeps.builders import Batch, built
 from jaxgd.sweeps.grid import Grid
+from jaxgd.sweeps.jaxprs import constants
 from jaxgd.sweeps.tables import row
 
 _PROBE_STEPS = 3
@@ -89,9 +90,10 @@ def fingerprint(problems: Batch, methods: Batch, options: Options) -> dict[str, 
     """
     middle = [row(batch.table, batch.size // 2) for batch in (problems, methods)]
     numbers, skeleton = trees.split((*middle, options))
-    lowered = jax.jit(_probe, static_argnums=1).lower(numbers, skeleton)
+    traced = jax.jit(_probe, static_argnums=1).trace(numbers, skeleton)
+    lowered = traced.lower()
     data = trees.split((problems.table, methods.table, options.own_metrics))[0]
     return {
-        "digest": _digest([lowered.as_text(), *data]),
+        "digest": _digest([lowered.as_text(), *constants(traced.jaxpr), *data]),
         "probe": np.asarray(lowered.compile()(numbers)).tolist(),
     }

@@ -1,7 +1,7 @@
 """How much memory runs take, and the refusal of those that cannot fit."""
 
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -12,6 +12,7 @@ from jaxgd import trees
 from jaxgd.capacity import NEGLIGIBLE_BYTES, free_bytes, nbytes
 from jaxgd.problems.base import Problem
 from jaxgd.solver.options import Options
+from jaxgd.sweeps.jaxprs import arrays_made
 
 _BYTES_OF_A_CELL = 128  # its results, and the indices that lead to it
 _MARKED = 1009  # a number of runs that no other axis is likely to have as its length
@@ -59,15 +60,7 @@ def _gradients(numbers: list[Any], skeleton: trees.Skeleton) -> Any:
 _traced_gradients = jax.jit(_gradients, static_argnums=1)
 
 
-def _arrays_made(jaxpr: Any) -> Iterator[Any]:
-    for equation in jaxpr.eqns:
-        yield from (variable.aval for variable in equation.outvars)
-        for inner in jax.tree.leaves(equation.params):
-            if hasattr(inner, "eqns"):
-                yield from _arrays_made(inner)
-
-
 def gradient_bytes(problem: Problem) -> int:
     """All the arrays that one run makes for one gradient: a measure of its work and its memory."""
-    arrays = _arrays_made(_traced_gradients.trace(*trees.split(problem)).jaxpr)
+    arrays = arrays_made(_traced_gradients.trace(*trees.split(problem)).jaxpr)
     return nbytes([a for a in arrays if _MARKED in np.shape(a)]) // _MARKED

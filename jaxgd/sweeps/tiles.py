@@ -132,8 +132,8 @@ def run_tiles(stage: Stage, work: Work, plan: Plan, call: Call, pool: Any = None
             return jnp.moveaxis(runs, 0, plan.run_axis)
 
         result = stage(_Tile(work, plan, call.rows[index]), jax.tree.map(take, pool), call.limit[0])
-        result = _wanted(result, work) if isinstance(result, Solution) else result
-        return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, plan.run_axis, 0), result)
+        result = jax.tree.map(lambda leaf: jnp.moveaxis(leaf, plan.run_axis, 0), result)
+        return _wanted(result, work) if isinstance(result, Solution) else result
 
     if plan.runs_per_call == plan.width:  # no loop to compile
         return jax.tree.map(lambda leaf: leaf[None], run_tile(np.int32(0)))
