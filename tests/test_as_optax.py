@@ -18,6 +18,8 @@ from flax.training.train_state import TrainState
 import jaxgd
 from benchmarks import models
 
+pytestmark = pytest.mark.slow
+
 PAIRS = {
     "gd": (lambda rate: jaxgd.gd(rate).as_optax(), lambda rate: optax.sgd(rate)),
     "heavy_ball": (
@@ -101,7 +103,6 @@ def test_a_flax_model_follows_sgd_with_no_more_state(pair):
 
 
 @pytest.mark.promotes("flax")
-@pytest.mark.slow
 @pytest.mark.parametrize("name", models.STEP_PAIRS)
 def test_a_large_step_compiles_to_no_more_work_than_sgd(name):
     def cost(optimizer):
@@ -117,7 +118,6 @@ def test_a_large_step_compiles_to_no_more_work_than_sgd(name):
 
 
 @pytest.mark.promotes("flax")
-@pytest.mark.slow
 def test_flax_nnx():
     try:
         from flax import nnx  # noqa: PLC0415
@@ -141,7 +141,6 @@ def test_flax_nnx():
     assert_same(trained(polyak), trained(optax.polyak_sgd(1e9)))
 
 
-@pytest.mark.slow
 def test_equinox():
     def error(model):
         return jnp.mean((jax.vmap(model)(X) - Y) ** 2)
@@ -185,7 +184,6 @@ def test_bfloat16_and_integer_leaves(method):
 
 
 @pytest.mark.promotes("optax")
-@pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS.values(), ids=METHODS)
 def test_training_resumes_from_an_orbax_checkpoint(method, tmp_path):
     import orbax.checkpoint as ocp  # noqa: PLC0415 (slow to import)
@@ -229,7 +227,6 @@ def follow_sgd_when_sharded():
                 assert leaf.ndim == 0 or leaf.sharding.is_equivalent_to(sharding, 2)
 
 
-@pytest.mark.slow
 def test_sharded_parameters():
     code = f"from {__name__} import follow_sgd_when_sharded as check; check()"
     devices = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}

@@ -14,6 +14,8 @@ from jaxgd import conditioned_quadratic, gd, sweep
 from jaxgd.sweeps import batches, checkpoint, identity
 from tests.test_scale import RAGGED, bowls, in_processes
 
+pytestmark = pytest.mark.slow
+
 SMALL = {"kappa": [2.0, 30.0], "step_size": [0.5, 1.5, 2.5], "dim": 2}
 
 
@@ -42,7 +44,6 @@ def runs_made(monkeypatch):
     return counts
 
 
-@pytest.mark.slow
 def test_a_sweep_killed_as_it_writes_resumes_with_what_is_left(tmp_path, runs_made):
     script = """
     import os, signal
@@ -93,7 +94,6 @@ def test_the_checkpoint_of_another_sweep_is_refused_and_kept(tmp_path, change, n
 
 
 @pytest.mark.promotes("optax")
-@pytest.mark.slow
 def test_data_in_a_closure_and_a_late_change_of_schedule_are_noticed(tmp_path):
     def train(last_row=1.0, drop_at=50):
         rows = jnp.ones(5000).at[-1].set(last_row)
@@ -110,7 +110,6 @@ def test_data_in_a_closure_and_a_late_change_of_schedule_are_noticed(tmp_path):
             train(**change)
 
 
-@pytest.mark.slow
 def test_new_data_for_a_metric_is_noticed(tmp_path):
     def against(target):
         return small(tmp_path, metrics={"held_out": Partial(jnp.vdot, np.full(2, target))})

@@ -16,6 +16,8 @@ from jaxgd.diagnosis import forecasts
 from tests.test_assert_contraction import TwoPercentOff
 from tests.test_diagnosis import UNEVEN, Y, kappa_of
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def in_scratch_folder(tmp_path, monkeypatch):
@@ -124,7 +126,6 @@ def test_arrays_and_matrices(record):
     assert [record("diagnose", "singular.mtx")[key] for key in ("kappa", "rank")] == [None, 1]
 
 
-@pytest.mark.slow
 def test_two_labels_get_the_logistic_model(tmp_path, record):
     (tmp_path / "two.csv").write_text("x,y\n-2,no\n1,yes\n3,yes\n")
     found = record("diagnose", "two.csv", "--target", "y")

@@ -13,6 +13,8 @@ import jaxgd
 from jaxgd import Status, gd, heavy_ball, sets
 from jaxgd.methods.step_rules import StepRule
 
+pytestmark = pytest.mark.slow
+
 # Each row builds a method from one number; 0.3 and 0.4 must both converge.
 METHODS = {
     "gd": gd,
@@ -80,7 +82,6 @@ def has_rule(method, kind):
     return any(isinstance(leaf, kind) and leaf.adaptive for leaf in leaves)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", METHODS)
 def test_solve_sweep_and_optax_take_one_path_and_no_status_is_false(name):
     make, problem, settings = METHODS[name], jaxgd.objective(loss, START), np.array([0.3, 0.4])

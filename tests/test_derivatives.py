@@ -9,13 +9,13 @@ import jaxgd
 from jaxgd import penalties, sets, solve
 from tests import reference
 
+pytestmark = pytest.mark.slow
+
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(30, 4)) + 0.5
 Y = X @ [1, -2, 3, 0] + RNG.normal(size=30) / 10
 H = X.T @ X / 30
-MODES = pytest.mark.parametrize(
-    "jacobian", [pytest.param(jax.jacfwd, marks=pytest.mark.slow), jax.jacrev]
-)
+MODES = pytest.mark.parametrize("jacobian", [jax.jacfwd, jax.jacrev])
 
 
 def inverse_on(free):
@@ -73,7 +73,6 @@ def test_a_closure_to_second_order():
     assert_allclose(jax.grad(jax.jit(jax.grad(root)))(2.0), -1 / 4)
 
 
-@pytest.mark.slow
 def test_a_curved_constraint_and_a_large_problem():
     target = np.linspace(1, 2, 100)
 
@@ -98,7 +97,7 @@ def test_a_run_that_missed_has_no_derivative():
 
 
 @MODES
-@pytest.mark.parametrize("make", [jaxgd.gd, pytest.param(optax.sgd, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("make", [jaxgd.gd, optax.sgd])
 def test_a_fixed_length_is_unrolled(jacobian, make):
     def run(alpha, x0):
         history = jaxgd.History("x", every=2)
@@ -110,7 +109,6 @@ def test_a_fixed_length_is_unrolled(jacobian, make):
     assert_allclose(path, [0, -6 * 0.75, -12 * 0.75**3])
 
 
-@pytest.mark.slow
 def test_unrolled_momentum_agrees_with_differences_of_plain_numpy():
     b = X.T @ Y / 30
 

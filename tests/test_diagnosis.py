@@ -13,6 +13,8 @@ import jaxgd
 from jaxgd.diagnosis import forecasts, survey
 from tests.test_assert_contraction import TwoPercentOff
 
+pytestmark = pytest.mark.slow
+
 # Every regression has four unknowns, so that the tests share their compilations.
 NAMES = ["a", "b", "c", "d"]
 *COLUMNS, Y = np.random.default_rng(0).normal(size=(5, 200))
@@ -77,7 +79,6 @@ def test_a_faulty_method_is_not_confirmed(monkeypatch):
     assert "differs" in str(report)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("X", [UNEVEN[:, :3], np.c_[A + 1e9, B, np.full(200, 0.1)]])
 def test_the_line_of_code_fits_the_same_model(X):
     problem = jaxgd.least_squares(X, Y, intercept=True)
@@ -147,7 +148,6 @@ def test_a_large_problem_gets_bounds():
     assert report.forecasts[0].predicted == np.ceil(np.log(0.1) / np.log(99 / 101))
 
 
-@pytest.mark.slow
 def test_logistic(monkeypatch):
     X, y = load_breast_cancer(return_X_y=True)
     X, design = X[:, :3], np.c_[X[:, :3], np.ones(len(y))]
@@ -171,7 +171,6 @@ def test_logistic(monkeypatch):
     assert not jaxgd.diagnose(jaxgd.logistic(X, labels, intercept=True)).separable
 
 
-@pytest.mark.slow
 def test_any_loss():
     def loss(p):
         return jnp.cosh(p["w"][0] - 1) + jnp.cosh(p["w"][1]) + 100 * (p["b"] - 1) ** 2

@@ -10,6 +10,8 @@ from jaxgd import predict_rate, theory
 from jaxgd.theory.linearization import recurrence_or_nan
 from tests import reference
 
+pytestmark = pytest.mark.slow
+
 EIGENVALUES = np.array([0.01, 0.2, 0.7, 1.0])
 
 
@@ -119,7 +121,6 @@ def test_methods_built_under_jit_and_vmap():
     assert jax.grad(lambda a: predict_rate(optax.sgd(a), [2, 5]))(0.1) == pytest.approx(-2)
 
 
-@pytest.mark.slow
 def test_an_optimizer_that_tells_parameters_apart():
     def split(rate):
         return optax.multi_transform({0: optax.sgd(0.1), 1: optax.sgd(rate)}, {"a": 0, "b": 1})
@@ -131,7 +132,6 @@ def test_an_optimizer_that_tells_parameters_apart():
         predict_rate(split(0.2), problem, at=x)
 
 
-@pytest.mark.slow
 def test_a_large_problem_needs_a_converged_spectrum():
     def problem(kappa):
         weights = np.geomspace(1 / kappa, 1, 3000)

@@ -10,6 +10,8 @@ from numpy.testing import assert_allclose
 import jaxgd
 from jaxgd import Status, gd, preconditioned, projected, sets, solve
 
+pytestmark = pytest.mark.slow
+
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(40, 4)) * [1, 2, 0.5, 1] + [0, 1, 0, 0.3]
 Y = X @ [1, -2, 3, 0.1] + RNG.normal(size=40)
@@ -116,7 +118,6 @@ def test_what_would_be_wrong_is_refused(build, message):
         build()
 
 
-@pytest.mark.slow
 def test_predictions_use_the_preconditioned_spectrum():
     M = np.linalg.inv(H + np.eye(4))
     kinds = {"none": None, "jacobi": "jacobi", "matrix": M, "function": lambda g: M @ g}

@@ -11,6 +11,8 @@ from sklearn.linear_model import LogisticRegression
 import jaxgd
 from jaxgd import Status, logistic, newton, solve
 
+pytestmark = pytest.mark.slow
+
 
 def scikit_fit(X, y, l2, intercept):
     model = LogisticRegression(
@@ -22,9 +24,9 @@ def scikit_fit(X, y, l2, intercept):
 @pytest.mark.parametrize(
     ("name", "optimum"),
     [
-        pytest.param("heart_scale", 0.36380296114125, marks=pytest.mark.slow),
+        ("heart_scale", 0.36380296114125),
         ("a1a", 0.32170958888322),
-        pytest.param("mushrooms", 0.01448586612833, marks=pytest.mark.slow),
+        ("mushrooms", 0.01448586612833),
     ],
 )
 def test_logistic_optima(data_folder, name, optimum):
@@ -43,7 +45,7 @@ def test_logistic_optima(data_folder, name, optimum):
     assert np.log(c / b) / np.log(b / a) > 1.7  # the order of convergence
 
 
-@pytest.mark.parametrize("name", ["a1a", pytest.param("mushrooms", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", ["a1a", "mushrooms"])
 def test_real_data_that_is_separable_in_part_or_whole(data_folder, name):
     solution = solve(logistic(*load_svmlight_file(data_folder / "libsvm" / name)))
     assert solution.status != Status.CONVERGED
@@ -74,7 +76,6 @@ def test_badly_scaled_features_with_an_intercept():
         assert_allclose(solve(form).x, theirs, rtol=1e-6)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("l2", [0, 1e-6])
 def test_a_column_of_timestamps(l2):
     seconds = 60 * np.arange(100.0)[:, None]
@@ -120,7 +121,7 @@ def test_labels_must_be_two(y):
         (lambda p: p[0] ** 2 + (p[1] ** 2 - 1) ** 2, [1, 0.01], [0, 1]),
         (lambda p: (p[0] + p[1] - 2) ** 2, [0, 0], [1, 1]),
         (lambda p: jnp.logaddexp(p[0] - 1, 1 - p[0]) + 0 * p[1], [30, 7], [1, 7]),
-        pytest.param(lambda x: x**1.5 - 3 * x, 0.0, 4, marks=pytest.mark.slow),
+        (lambda x: x**1.5 - 3 * x, 0.0, 4),
         (lambda z: abs(z - (2 + 3j)) ** 2, 0j, 2 + 3j),
     ],
     ids=["saddle", "singular", "nearly linear", "infinite curvature", "complex"],

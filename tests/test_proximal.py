@@ -10,6 +10,8 @@ from sklearn.linear_model import ElasticNet, LogisticRegression
 import jaxgd
 from jaxgd import Status, fista, gd, penalties, proximal, sets, solve
 
+pytestmark = pytest.mark.slow
+
 X, Y = load_diabetes(return_X_y=True)
 X = 20 * X + 0.1
 
@@ -25,11 +27,11 @@ def scikit(X, y, l1, l2=0, intercept=False):
     [
         None,
         fista(),
-        pytest.param(jaxgd.lbfgs(), marks=pytest.mark.slow),
-        pytest.param(gd(jaxgd.backtracking()), marks=pytest.mark.slow),
-        pytest.param(gd(jaxgd.barzilai_borwein()), marks=pytest.mark.slow),
-        pytest.param(gd(jaxgd.adaptive()), marks=pytest.mark.slow),
-        pytest.param(jaxgd.heavy_ball(0.2, 0.5), marks=pytest.mark.slow),
+        jaxgd.lbfgs(),
+        gd(jaxgd.backtracking()),
+        gd(jaxgd.barzilai_borwein()),
+        gd(jaxgd.adaptive()),
+        jaxgd.heavy_ball(0.2, 0.5),
     ],
     ids=["default", "fista", "lbfgs", "backtracking", "bb", "adaptive", "heavy_ball"],
 )
@@ -56,7 +58,6 @@ def test_a_wide_lasso_at_any_scale(method):
         assert_allclose(solution.x, scikit(X, y, 0.02), atol=1e-8)
 
 
-@pytest.mark.slow
 def test_a_penalty_gives_separable_data_a_minimiser():
     y = X[:, 0] + X[:, 2] > 0
     solution = solve(jaxgd.logistic(X, y), penalty=penalties.l1(0.01))
@@ -85,7 +86,7 @@ def test_a_penalty_of_ones_own_at_any_scale():
     assert_allclose(solutions.x, np.tile([2.4, 3.2], (4, 1)), rtol=1e-9)
 
 
-@pytest.mark.parametrize("structured", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("structured", [True, False])
 def test_fista_follows_beck_and_teboulle(structured):
     problem, size = jaxgd.least_squares(X, Y), 0.2
     problem = problem if structured else jaxgd.objective(problem.value, np.zeros(10))

@@ -14,12 +14,10 @@ from benchmarks import solver_workloads, solvers
 from jaxgd import Status, solve
 from tests import mgh, nist
 
-
-def cases(names, fast):
-    return [pytest.param(name, marks=() if name in fast else pytest.mark.slow) for name in names]
+pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("name", cases(nist.POWERS, ["Filip"]))
+@pytest.mark.parametrize("name", nist.POWERS)
 def test_nist_linear(data_folder, name):
     X, y, (certified, _) = nist.read(data_folder, name)
     X, intercept = np.hstack([X ** (k + 1) for k in range(nist.POWERS[name])]), name != "NoInt1"
@@ -28,7 +26,7 @@ def test_nist_linear(data_folder, name):
     assert nist.digits(np.roll(solution.x, intercept), certified) > (6 if name == "Filip" else 8)
 
 
-@pytest.mark.parametrize("name", cases(nist.MODELS, ["Misra1a"]))
+@pytest.mark.parametrize("name", nist.MODELS)
 def test_nist_nonlinear_from_both_starts(data_folder, name):
     X, y, (*starts, certified, _) = nist.read(data_folder, name)
 
@@ -45,7 +43,6 @@ def test_nist_nonlinear_from_both_starts(data_folder, name):
         assert solution.status != Status.CONVERGED or nist.digits(solution.x, certified) > 4
 
 
-@pytest.mark.slow
 def test_a_large_parameter_hides_no_error_in_single_precision(data_folder, float32):
     X, y, (*starts, certified, _) = nist.read(data_folder, "Misra1a")
 
@@ -58,7 +55,6 @@ def test_a_large_parameter_hides_no_error_in_single_precision(data_folder, float
         assert nist.digits(solution.x, certified) > 4
 
 
-@pytest.mark.slow
 def test_filip_by_other_routes_is_solved_or_not_called_converged(data_folder):
     x, y, (certified, _) = nist.read(data_folder, "Filip")
     X = x ** np.arange(11)
@@ -67,7 +63,7 @@ def test_filip_by_other_routes_is_solved_or_not_called_converged(data_folder):
     assert solution.status != Status.CONVERGED or nist.digits(solution.x, certified) > 4
 
 
-@pytest.mark.parametrize("name", cases(["nos6", "LFAT5", "494_bus", "bcsstk03", "nos4"], ["nos6"]))
+@pytest.mark.parametrize("name", ["nos6", "LFAT5", "494_bus", "bcsstk03", "nos4"])
 @pytest.mark.parametrize("method", [None, jaxgd.cg()], ids=["default", "cg"])
 def test_positive_definite_systems(data_folder, name, method):
     A = scipy.io.mmread(data_folder / "spd" / f"{name}.mtx", spmatrix=False)
@@ -77,7 +73,7 @@ def test_positive_definite_systems(data_folder, name, method):
     assert_allclose(solution.x, x, rtol=1e-7)
 
 
-@pytest.mark.parametrize("name", cases(mgh.PROBLEMS, ["powell_badly_scaled", "brown_badly_scaled"]))
+@pytest.mark.parametrize("name", mgh.PROBLEMS)
 def test_more_garbow_hillstrom(name):
     solution = solve(mgh.loss(name), x0=np.array(mgh.PROBLEMS[name][1], float))
     # Near Powell's singular minimum κ passes 1/ε before x has settled, so no test can vouch for x.
@@ -87,7 +83,6 @@ def test_more_garbow_hillstrom(name):
         assert_allclose(solution.x, mgh.MINIMISERS[name], rtol=1e-6)
 
 
-@pytest.mark.slow
 def test_bounded_rosenbrock_agrees_with_scipy():
     lower, upper = np.full(20, -2.0), np.where(np.arange(20) % 3, 2, 0.7)
     loss = mgh.loss("extended_rosenbrock")
@@ -103,7 +98,6 @@ def test_bounded_rosenbrock_agrees_with_scipy():
     assert_allclose(solution.x, theirs.x, atol=1e-6)
 
 
-@pytest.mark.slow
 def test_the_benchmark_holds_every_library_to_one_accuracy():
     answer, contenders = solver_workloads.lasso(60, 30, 0.5)
     for contender in contenders.values():

@@ -22,6 +22,8 @@ from jaxgd.sweeps.hosts import Host
 from jaxgd.sweeps.predictions import longest_first
 from jaxgd.sweeps.tables import Column
 
+pytestmark = pytest.mark.slow
+
 MAP = {"kappa": np.geomspace(2, 1e3, 5), "step_size": np.linspace(0.1, 4, 30), "dim": 6}
 RAGGED = {"shift": np.linspace(0, 2, 25), "step_size": [0.002, 0.3, 0.03, 30.0]}
 
@@ -47,7 +49,7 @@ def assert_same(found, expected, rtol=1e-6):
     xr.testing.assert_allclose(found, expected, rtol=rtol)
 
 
-@pytest.mark.parametrize("momentum", [None, pytest.param(0.9, marks=pytest.mark.slow), 0.995])
+@pytest.mark.parametrize("momentum", [None, 0.9, 0.995])
 def test_the_accelerator_plan_gives_the_results_of_the_cpu_plan(monkeypatch, momentum):
     method, grid = (heavy_ball, MAP | {"momentum": momentum}) if momentum else (gd, MAP)
     expected = sweep(conditioned_quadratic, method, grid, tol=1e-6)
@@ -56,7 +58,6 @@ def test_the_accelerator_plan_gives_the_results_of_the_cpu_plan(monkeypatch, mom
     assert_same(sweep(conditioned_quadratic, method, grid, tol=1e-6), expected)
 
 
-@pytest.mark.slow
 def test_the_accelerator_plan_keeps_the_rates_in_float32(monkeypatch, float32):
     change_plans(monkeypatch, "tpu")
     runs = sweep(conditioned_quadratic, heavy_ball, MAP | {"momentum": 0.8}, tol=1e-3)
@@ -64,7 +65,7 @@ def test_the_accelerator_plan_keeps_the_rates_in_float32(monkeypatch, float32):
     assert jaxgd.assert_contraction(runs).checked == 150
 
 
-@pytest.mark.parametrize("platform", ["cpu", pytest.param("gpu", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("platform", ["cpu", "gpu"])
 def test_rounds_drop_finished_runs_and_change_nothing(monkeypatch, platform):
     options = {"tol": 1e-6, "keep_params": True, "history": History("value", every=50)}
     change_plans(monkeypatch, width=100, tiles_per_call=1, in_rounds=False)
@@ -171,7 +172,6 @@ SAVE_BOTH = """
 """
 
 
-@pytest.mark.slow
 def test_four_devices_give_the_results_of_one(tmp_path):
     script = "\n    jax.config.update('jax_num_cpu_devices', 4)" + SAVE_BOTH
     assert in_processes(script, [tmp_path / "runs"]) == [0]
@@ -181,7 +181,6 @@ def test_four_devices_give_the_results_of_one(tmp_path):
         assert_same(found, expected)
 
 
-@pytest.mark.slow
 def test_two_hosts_each_get_the_whole_result(tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

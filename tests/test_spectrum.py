@@ -12,6 +12,8 @@ from benchmarks import digits, models
 from jaxgd import spectrum
 from tests import reference
 
+pytestmark = pytest.mark.slow
+
 
 def assert_brackets(found, least, greatest):
     assert abs(found.min - least) <= found.min_error
@@ -29,7 +31,6 @@ def test_a_small_network_matches_dense_eigenvalues(exact):
     assert_brackets(found, *truth)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("exact", [None, False])
 @pytest.mark.parametrize("name", ["494_bus", "LFAT5", "bcsstk03", "nos4", "nos6"])
 def test_public_matrices(name, exact, data_folder):
@@ -98,7 +99,6 @@ def test_complex_and_other_leaves(exact):
     assert not spectrum(loss, x | {"z": 1j, "n": np.nan}, exact=exact).converged
 
 
-@pytest.mark.slow
 def test_a_large_preconditioned_matrix():
     size, scales = 3000, scipy.sparse.diags(np.geomspace(1, 1e3, 3000))
     A = scipy.sparse.diags([-1.0, 4.0, -1.0], [-1, 0, 1], (size, size))
@@ -108,7 +108,6 @@ def test_a_large_preconditioned_matrix():
     assert_brackets(found, 1 - half_width, 1 + half_width)
 
 
-@pytest.mark.slow
 def test_a_million_parameters_in_bounded_memory():
     problem = digits.network(1000, 1000, rows=32)
     flat, _ = ravel_pytree(problem.x0)
@@ -119,7 +118,6 @@ def test_a_million_parameters_in_bounded_memory():
     assert found.converged and found.max == pytest.approx(truth, rel=1e-9)
 
 
-@pytest.mark.slow
 def test_sharpness_along_the_runs_of_a_sweep():
     problem = jaxgd.objective(lambda x: jnp.sum(x**4) / 12, [1.0, -2.0, 0.5])
     runs = jaxgd.sweep(

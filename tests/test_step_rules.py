@@ -9,6 +9,8 @@ from jaxgd import Status, backtracking, doubling, exact_step, gd, polyak, solve
 from tests import reference
 from tests.test_solve import rosenbrock
 
+pytestmark = pytest.mark.slow
+
 SEARCHES = [backtracking, doubling]
 A, B = reference.spd_matrix([1, 4, 30]), np.array([1.0, 2, 3])
 
@@ -95,7 +97,6 @@ def test_chebyshev_is_the_polynomial():
     assert_allclose(abs(points).max(axis=1), 2 * q / (1 + q**2), rtol=1e-10)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("x64", [True, False])
 def test_chebyshev_sweeps_pass_the_assertion_even_with_wrong_bounds(x64):
     grid = {

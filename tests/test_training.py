@@ -13,6 +13,8 @@ from jaxgd import History, Status, gd, objective, solve, sweep
 from jaxgd.sweeps import batches
 from tests.test_scale import change_plans
 
+pytestmark = pytest.mark.slow
+
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(103, 3))
 EXACT = X @ [1.0, -2, 0.5]
@@ -82,7 +84,7 @@ def test_the_value_gradient_and_hessian_are_those_of_all_the_data():
     assert_allclose([found.min, found.max], exact[[0, -1]])
 
 
-@pytest.mark.parametrize("platform", ["cpu", pytest.param("gpu", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("platform", ["cpu", "gpu"])
 def test_noise_is_neither_divergence_nor_convergence(monkeypatch, platform):
     change_plans(monkeypatch, platform, width=3, tiles_per_call=4, in_rounds=True)
     cases = {
@@ -149,7 +151,6 @@ def test_runs_share_their_data_and_their_minibatch(monkeypatch):
     assert compiled.memory_analysis().temp_size_in_bytes < 3 * rows.nbytes
 
 
-@pytest.mark.slow
 def test_the_derivative_of_training_matches_a_finite_difference():
     def loss(step_size):
         return solve(regression(), gd(step_size), steps=10).value
@@ -172,7 +173,6 @@ def test_bad_options_are_named(options, message):
         objective(squares, np.zeros(3), **{"args": (X, NOISY), **options})
 
 
-@pytest.mark.slow
 def test_training_can_be_tuned_but_has_no_rate_to_check():
     run = solve(regression(), jaxgd.tune(regression(), gd, steps=100), steps=100)
     assert run.value < 1.05 * np.mean((X @ SOLUTION - NOISY) ** 2) / 2
@@ -198,7 +198,6 @@ def test_training_needs_a_method():
         solve(regression())
 
 
-@pytest.mark.slow
 def test_a_key_in_the_state_is_kept_as_its_data():
     def loss(w, state):
         return jnp.sum(w**2), jax.random.fold_in(state, 1)

@@ -14,6 +14,8 @@ from jaxgd import Status, best, tune
 from jaxgd.tuning import search
 from tests import reference
 
+pytestmark = pytest.mark.slow
+
 
 def table():
     """The first rate wins in every seed but one, where it fails."""
@@ -97,7 +99,6 @@ def test_a_tolerance_gets_the_fewest_steps_for_one_compilation(compilations):
     assert found.score <= fewest + 1
 
 
-@pytest.mark.slow
 def test_every_gradient_is_counted():
     calls = []
 
@@ -116,7 +117,6 @@ def test_every_gradient_is_counted():
 
 
 @pytest.mark.promotes("optax")
-@pytest.mark.slow
 @pytest.mark.parametrize("name", models.TUNING_TASKS)
 def test_as_good_as_a_full_grid_for_a_tenth_of_its_gradients(name):
     ours, grid = models.tune_against_grid(name)
@@ -124,7 +124,6 @@ def test_as_good_as_a_full_grid_for_a_tenth_of_its_gradients(name):
     assert ours.gradient_evaluations <= grid.gradient_evaluations / 10
 
 
-@pytest.mark.slow
 def test_far_from_the_predicted_edge():
     problem = jaxgd.objective(lambda x: jnp.sum(jnp.hypot(1, x)), [30.0])  # nearly flat here
     assert search(problem, jaxgd.gd, tol=1e-6).score < 35
@@ -132,7 +131,6 @@ def test_far_from_the_predicted_edge():
         tune(problem, jaxgd.gd, tol=1e-9, max_steps=1)
 
 
-@pytest.mark.slow
 def test_momentum_is_tuned_too():
     weights = np.geomspace(0.01, 1, 5)
     problem = jaxgd.objective(lambda x: weights @ jnp.cosh(x), np.full(5, 0.1))
@@ -141,7 +139,6 @@ def test_momentum_is_tuned_too():
     assert steps(tune(problem, jaxgd.nesterov)).steps <= by_theory
 
 
-@pytest.mark.slow
 def test_a_metric_to_maximise():
     problem, metrics = jaxgd.quadratic([1.0], [1.0]), {"nearness": lambda x: -abs(x[0] - 0.75)}
     method = tune(problem, jaxgd.gd, steps=1, metrics=metrics, metric="nearness", maximize=True)
