@@ -125,6 +125,12 @@ def cast_like(tree: Any, model: Any) -> Any:
     return jax.tree.map(cast, tree, model)
 
 
+def key_as_data(leaf: Any) -> Any:
+    """A PRNG key as its integers, which NumPy can hold; anything else as it is."""
+    is_key = isinstance(leaf, Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+    return jax.random.key_data(leaf) if is_key else leaf
+
+
 def _list_shape(node: Any) -> tuple[int, ...] | None:
     if not isinstance(node, list):
         return () if (isinstance(node, int) or is_number(node)) and not np.ndim(node) else None

@@ -42,9 +42,7 @@ def stopping_rules(options: Options) -> dict[str, Any]:
 
 def _digest(parts: Iterable[Any]) -> str:
     digest = hashlib.sha256()
-    for part in parts:
-        if isinstance(part, Array) and jnp.issubdtype(part.dtype, jax.dtypes.prng_key):
-            part = jax.random.key_data(part)
+    for part in map(trees.key_as_data, parts):
         array = (
             np.frombuffer(part.encode(), np.uint8) if isinstance(part, str) else np.asarray(part)
         )

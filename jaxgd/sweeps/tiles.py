@@ -99,12 +99,8 @@ Stage: TypeAlias = Callable[[Lanes, Any, Array], Any]
 def _wanted(solution: Solution, work: Work) -> Solution:
     history = {name: values for name, values in solution.history.items() if name != "step"}
     x, state = (solution.x, solution.state) if work.keep_params else (None, None)
-    state = jax.tree.map(_as_numbers, state)
+    state = jax.tree.map(trees.key_as_data, state)
     return dataclasses.replace(solution, x=x, state=state, history=history, **_LEFT_OUT)
-
-
-def _as_numbers(leaf: Array) -> Array:
-    return jax.random.key_data(leaf) if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key) else leaf
 
 
 def whole(lanes: Lanes, _: None, limit: Array) -> Solution:
