@@ -18,7 +18,17 @@ SUITES = {
     "accelerator": ("sweeps", workloads.LARGE, measure_here),
     **{
         name: (name,)
-        for name in ("functions", "scaling", "solvers", "methods", "models", "diagnosis", "tools")
+        for name in (
+            "functions",
+            "networks",
+            "compiled",
+            "scaling",
+            "solvers",
+            "methods",
+            "models",
+            "diagnosis",
+            "tools",
+        )
     },
 }
 
@@ -26,14 +36,16 @@ SUITES = {
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("suite", nargs="?", choices=SUITES, default="sweeps")
-    name, *arguments = SUITES[parser.parse_args().suite]
+    parser.add_argument("--only", metavar="TEXT", help="time the rows whose title has this text")
+    options = parser.parse_args()
+    name, *arguments = SUITES[options.suite]
     suite = importlib.import_module(f"benchmarks.{name}")  # each needs its own peers alone
     # Each contender runs in a process of its own, which needs the accelerator's memory.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     machine = f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores"
     print(f"Python {platform.python_version()}, jax {jax.__version__}, {machine}\n")
     print(f"| {' | '.join(suite.HEADER)} |\n{'|---' * len(suite.HEADER)}|")
-    for row in suite.rows(*arguments):
+    for row in suite.rows(*arguments, **({"only": options.only} if options.only else {})):
         print(f"| {' | '.join(row)} |", flush=True)
 
 

@@ -15,6 +15,7 @@ import optimistix
 
 import jaxgd
 from benchmarks.workloads import Sweep
+from jaxgd import sweep as run_sweep  # by name, or the first call would pay for importing it
 
 Function = Callable[[jax.Array], tuple[jax.Array, jax.Array]]  # the value and the gradient
 
@@ -48,7 +49,7 @@ def with_jaxgd(sweep: Sweep) -> Callable[[], Answer]:
     def call() -> Answer:
         problem = _problem(sweep)
         method = jaxgd.gd if sweep.momentum is None else jaxgd.heavy_ball
-        runs = jaxgd.sweep(
+        runs = run_sweep(
             problem, method, grid, tol=_tol(), max_steps=sweep.max_steps, progress=False
         )
         status, steps, value = (runs[name].values.ravel() for name in ("status", "steps", "value"))

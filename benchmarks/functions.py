@@ -10,53 +10,18 @@ import numpy as np
 import optax
 
 import jaxgd
-from benchmarks.contenders import Answer, check_agreement, peer_jit
+from benchmarks.contenders import Answer, check_agreement
+from benchmarks.loops import Call, by_hand, fixed_length, sgd_update, until, with_jaxgd
 from benchmarks.timing import measure, milliseconds
 
-HEADER = ("Sweep", "jaxgd", "Peer", "Peer ÷ jaxgd", "First call, jaxgd / peer")
-Call = Callable[[], Answer]
-
-
-def _ours(*arguments: Any, **options: Any) -> Call:
-    def call() -> Answer:
-        runs = jaxgd.sweep(*arguments, progress=False, **options)
-        status, steps, value = (runs[name].values.ravel() for name in ("status", "steps", "value"))
-        return Answer(status <= jaxgd.Status.COMPLETED, steps, value)
-
-    return call
-
-
-def _peer(one: Callable[..., Answer], *axes: Any) -> Call:
-    compiled, arguments = peer_jit(jax.vmap(one)), jax.device_put(axes)
-    return lambda: jax.device_get(compiled(*arguments))
-
-
-def _until(loss: Any, x0: Any, update: Any, measured: Any, target: Any, budget: int) -> Answer:
-    """`update(x, grad)` until `measured(x, value, grad)` reaches the target, or blows up."""
-
-    def step(carry: Any) -> Any:
-        count, x, *_ = carry
-        value, grad = jax.value_and_grad(loss)(x)
-        return count + 1, update(x, grad), measured(x, value, grad), value
-
-    start = measured(x0, *jax.value_and_grad(loss)(x0))
-
-    def running(carry: Any) -> jax.Array:
-        return (carry[0] <= budget) & (carry[2] > target(start)) & (carry[2] < 1e6 * start)
-
-    count, _, last, value = jax.lax.while_loop(running, step, (0, x0, start, loss(x0)))
-    return Answer(last <= target(start), count - 1, value)
-
-
-def _sgd(step_size: Any) -> Callable[[Any, Any], Any]:
-    sgd = optax.sgd(step_size)
-    return lambda x, grad: optax.apply_updates(x, sgd.update(grad, sgd.init(x))[0])
-
-
-def _for(steps: int, loss: Any, x0: Any, step_size: Any, unroll: int) -> Answer:
-    update = _sgd(step_size)
-    x = jax.lax.fori_loop(0, steps, lambda _, x: update(x, jax.grad(loss)(x)), x0, unroll=unroll)
-    return Answer(jnp.isfinite(loss(x)), steps, loss(x))
+HEADER = (
+    "Sweep",
+    "jaxgd",
+    "Peer",
+    "Peer ÷ jaxgd",
+    "First call, jaxgd / peer",
+    "Peak size, jaxgd / peer",
+)
 
 
 def _valley(x: jax.Array) -> jax.Array:
@@ -64,16 +29,16 @@ def _valley(x: jax.Array) -> jax.Array:
     return jnp.sum(jnp.sqrt(1 + bends**2)) + 0.05 * jnp.sum((x - jnp.arange(x.size)) ** 2)
 
 
-def small_function(ours: bool, runs: int = 4096) -> Call:
-    x0, sizes = np.linspace(3, -3, 6), np.geomspace(0.005, 0.5, runs)
+def small_function(ours: bool, runs: int = 4096, dim: int = 6) -> Call:
+    x0, sizes = np.linspace(3, -3, dim), np.geomspace(0.005, 0.5, runs)
     if ours:
-        return _ours(jaxgd.objective(_valley, x0), jaxgd.gd, {"step_size": sizes}, tol=1e-6)
+        return with_jaxgd(jaxgd.objective(_valley, x0), jaxgd.gd, {"step_size": sizes}, tol=1e-6)
 
     def one(size: jax.Array) -> Answer:
         norm = lambda x, value, grad: jnp.linalg.norm(grad)  # noqa: E731
-        return _until(_valley, x0, _sgd(size), norm, lambda start: 1e-6 * start, 10_000)
+        return until(_valley, x0, sgd_update(size), norm, lambda start: 1e-6 * start, 10_000)
 
-    return _peer(one, sizes)
+    return by_hand(one, sizes)
 
 
 def _mlp_loss(layers: Any, X: jax.Array, y: jax.Array) -> jax.Array:
@@ -89,24 +54,26 @@ def mlp(ours: bool, fixed: bool) -> Call:
     if ours:
         stop = {"steps": 200} if fixed else {"until": {"value": 0.1}, "max_steps": 1000}
         problem = jaxgd.objective(_mlp_loss, layers, args=(X, y))
-        return _ours(problem, jaxgd.gd, {"step_size": sizes}, **stop)
+        return with_jaxgd(problem, jaxgd.gd, {"step_size": sizes}, **stop)
 
     def one(size: jax.Array) -> Answer:
         if fixed:
-            return _for(200, loss, layers, size, 1)
-        return _until(loss, layers, _sgd(size), lambda x, value, grad: value, lambda _: 0.1, 1000)
+            return fixed_length(optax.sgd(size), loss, layers, 200)
+        return until(
+            loss, layers, sgd_update(size), lambda x, value, grad: value, lambda _: 0.1, 1000
+        )
 
-    return _peer(one, sizes)
+    return by_hand(one, sizes)
 
 
 def fixed_map(ours: bool, unroll: int = 8) -> Call:
     kappas, sizes = np.geomspace(2, 1e3, 32), np.linspace(0.01, 1.9, 512)
     if ours:
         grid = {"kappa": kappas, "step_size": sizes}
-        return _ours(jaxgd.conditioned_quadratic, jaxgd.gd, grid, steps=1000)
+        return with_jaxgd(jaxgd.conditioned_quadratic, jaxgd.gd, grid, steps=1000)
 
     def one(kappa: jax.Array, size: jax.Array) -> Answer:
-        curvature, update = kappa ** jnp.linspace(-1, 0, 32), _sgd(size)
+        curvature, update = kappa ** jnp.linspace(-1, 0, 32), sgd_update(size)
 
         def step(_: Any, x: jax.Array) -> jax.Array:
             return update(x, curvature * x - curvature)
@@ -114,7 +81,7 @@ def fixed_map(ours: bool, unroll: int = 8) -> Call:
         x = jax.lax.fori_loop(0, 1000, step, jnp.zeros(32), unroll=unroll)
         return Answer(True, 1000, jnp.sum(curvature * x * (x / 2 - 1)))
 
-    return _peer(one, *(axis.ravel() for axis in np.meshgrid(kappas, sizes, indexing="ij")))
+    return by_hand(one, *(axis.ravel() for axis in np.meshgrid(kappas, sizes, indexing="ij")))
 
 
 def _system(seed: Any, start: Any) -> tuple[jax.Array, ...]:
@@ -131,7 +98,7 @@ def entropic(ours: bool) -> Call:
             return jaxgd.linear_system(A, b, x0=x0)
 
         grid = {"seed": seeds, "start": starts}
-        return _ours(problem, jaxgd.entropic(0.1), grid, until={"value": 1e-8})
+        return with_jaxgd(problem, jaxgd.entropic(0.1), grid, until={"value": 1e-8})
     import jaxopt  # noqa: PLC0415 (it is unmaintained, and the other peers run without it)
 
     def one(seed: jax.Array, start: jax.Array) -> Answer:
@@ -142,23 +109,28 @@ def entropic(ours: bool) -> Call:
             return jnp.sum((A @ x - b) ** 2) / 2
 
         update = partial(mirror, stepsize=0.1, hyperparams_proj=None)
-        return _until(loss, x0, update, lambda x, value, grad: value, lambda _: 1e-8, 10_000)
+        return until(loss, x0, update, lambda x, value, grad: value, lambda _: 1e-8, 10_000)
 
-    return _peer(one, *(axis.ravel() for axis in np.meshgrid(seeds, starts, indexing="ij")))
+    return by_hand(one, *(axis.ravel() for axis in np.meshgrid(seeds, starts, indexing="ij")))
 
 
 WORKLOADS: dict[str, Callable[[bool], Call]] = {
-    "a function of 6 unknowns, 4,096 steps": small_function,
-    "the same, 16 steps": partial(small_function, runs=16),
-    "MLP, 128 steps, until the loss is 0.1": partial(mlp, fixed=False),
-    "MLP, 128 steps, fixed length": partial(mlp, fixed=True),
+    "a function of 6 unknowns, 4,096 step sizes": small_function,
+    "the same, 16 step sizes": partial(small_function, runs=16),
+    "a function of 8 unknowns, 20 step sizes": partial(small_function, runs=20, dim=8),
+    "MLP, 128 step sizes, until the loss is 0.1": partial(mlp, fixed=False),
+    "MLP, 128 step sizes, fixed length": partial(mlp, fixed=True),
     "κ map 32 × 512, fixed length": fixed_map,
     "entropic, 32 systems × 64 starts": entropic,
 }
 
 
-def rows() -> Iterator[tuple[str, ...]]:
-    for title, workload in WORKLOADS.items():
+def side_by_side(
+    workloads: dict[str, Callable[[bool], Call]], only: str
+) -> Iterator[tuple[str, ...]]:
+    for title, workload in workloads.items():
+        if only not in title:
+            continue
         ours, peer = (measure(partial(workload, side)) for side in (True, False))
         check_agreement(ours.answer, peer.answer)
         yield (
@@ -166,4 +138,9 @@ def rows() -> Iterator[tuple[str, ...]]:
             *(milliseconds(timing.warm) for timing in (ours, peer)),
             f"{peer.warm / ours.warm:,.2f}×",
             f"{ours.first:.2f} / {peer.first:.2f} s",
+            f"{ours.peak:,.0f} / {peer.peak:,.0f} MiB",
         )
+
+
+def rows(only: str = "") -> Iterator[tuple[str, ...]]:
+    return side_by_side(WORKLOADS, only)

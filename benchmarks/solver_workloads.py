@@ -60,7 +60,7 @@ def _optimistix(kind: Any, fn: Any, x0: Any, tol: Any, *args: Any) -> Any:
     return optimistix.minimise(lambda x, data: fn(x, *data), solver, x0, args, **options).value
 
 
-_JAX_LBFGS = {
+JAX_LBFGS = {
     "optax": _optax,
     "jaxopt": _jaxopt,
     "optimistix": partial(_optimistix, optimistix.LBFGS),
@@ -70,7 +70,7 @@ _JAX_LBFGS = {
 
 def _jax_peers(fn: Any, x0: Any, *args: Any) -> dict[str, Contender]:
     x0, args = jax.device_put((x0, args))
-    compiled = {name: jax.jit(partial(run, fn)) for name, run in _JAX_LBFGS.items()}
+    compiled = {name: jax.jit(partial(run, fn)) for name, run in JAX_LBFGS.items()}
     return {name: lambda tol, run=run: run(x0, tol, *args) for name, run in compiled.items()}
 
 
@@ -87,7 +87,7 @@ def _libsvm(name: str) -> tuple[Any, np.ndarray]:
     return X, np.where(y == y.max(), 1.0, -1.0)
 
 
-def _logistic_loss(w: Any, X: Any, y: Any) -> Any:
+def logistic_loss(w: Any, X: Any, y: Any) -> Any:
     return jnp.mean(jax.nn.softplus(-y * (X @ w))) + w @ w / (2 * len(y))
 
 
@@ -108,7 +108,7 @@ def logistic(name: str) -> Workload:
     contenders = {
         "jaxgd": lambda _: solve(jaxgd.logistic(X, y, l2=1 / len(y))).x,
         "jaxgd, problem built": lambda _: solve(problem).x,
-        **_jax_peers(_logistic_loss, zero, X.toarray(), y),
+        **_jax_peers(logistic_loss, zero, X.toarray(), y),
         "SciPy": partial(_scipy, by_hand, zero),
         "scikit-learn newton-cholesky, dense": partial(scikit, "newton-cholesky", X.toarray()),
     }
@@ -150,7 +150,7 @@ def lasso(rows: int, columns: int, correlation: float) -> Workload:
     return Workload(partial(scikit, False, 1e-15), contenders)
 
 
-def _rosenbrock(x: Any, shift: Any) -> Any:
+def shifted_rosenbrock(x: Any, shift: Any) -> Any:
     x = x - shift
     return jnp.sum(100 * (x[1:] - x[:-1] ** 2) ** 2 + (1 - x[:-1]) ** 2)
 
@@ -164,9 +164,11 @@ def rosenbrock(dim: int) -> Workload:
         return scipy.optimize.rosen(x), scipy.optimize.rosen_der(x)
 
     contenders = {
-        "jaxgd": lambda _: solve(jaxgd.objective(_rosenbrock, x0, (shift,))).x,
-        "jaxgd, atol": lambda tol: solve(jaxgd.objective(_rosenbrock, x0, (shift,)), atol=tol).x,
-        **_jax_peers(_rosenbrock, zero, 0.0),
+        "jaxgd": lambda _: solve(jaxgd.objective(shifted_rosenbrock, x0, (shift,))).x,
+        "jaxgd, atol": lambda tol: (
+            solve(jaxgd.objective(shifted_rosenbrock, x0, (shift,)), atol=tol).x
+        ),
+        **_jax_peers(shifted_rosenbrock, zero, 0.0),
         "SciPy": partial(_scipy, by_hand, zero),
     }
     return Workload(partial(np.ones, dim), contenders)
@@ -176,14 +178,12 @@ def plain_logistic(name: str) -> Workload:
     """The same loss as `logistic`, with jaxgd too given only the function."""
     answer, contenders = logistic(name)
     X, y = _libsvm(name)
-    problem = jaxgd.objective(
-        _logistic_loss, np.zeros(X.shape[1]), jax.device_put((X.toarray(), y))
-    )
+    problem = jaxgd.objective(logistic_loss, np.zeros(X.shape[1]), jax.device_put((X.toarray(), y)))
     ours = {
         "jaxgd": lambda _: solve(problem).x,
         "jaxgd, atol": lambda tol: solve(problem, atol=tol).x,
     }
-    return Workload(answer, {**ours, **{name: contenders[name] for name in _JAX_LBFGS}})
+    return Workload(answer, {**ours, **{name: contenders[name] for name in JAX_LBFGS}})
 
 
 def many_solves(count: int, dim: int) -> Workload:
@@ -191,14 +191,14 @@ def many_solves(count: int, dim: int) -> Workload:
     shifts, zero = np.linspace(-0.5, 1, count), jnp.zeros(dim)
 
     def build(shift: Any) -> Any:
-        return jaxgd.objective(_rosenbrock, zero, (shift,))
+        return jaxgd.objective(shifted_rosenbrock, zero, (shift,))
 
     def ours(**options: Any) -> np.ndarray:
         return sweep(build, jaxgd.lbfgs(), {"shift": shifts}, keep_params=True, **options).x.values
 
     contenders = {"jaxgd": lambda _: ours(), "jaxgd, atol": lambda tol: ours(atol=tol)}
-    for name, run in _JAX_LBFGS.items():
-        batched = peer_jit(jax.vmap(partial(run, _rosenbrock, zero), (None, 0)))
+    for name, run in JAX_LBFGS.items():
+        batched = peer_jit(jax.vmap(partial(run, shifted_rosenbrock, zero), (None, 0)))
         contenders[f"{name}, vmapped"] = lambda tol, batched=batched: batched(tol, shifts)
     return Workload(lambda: np.add.outer(shifts, np.ones(dim)), contenders)
 

@@ -51,7 +51,7 @@ def race(contender: Contender, answer: np.ndarray) -> Result | None:
     return None
 
 
-def _set_up() -> None:
+def set_up() -> None:
     warnings.simplefilter("ignore")
     jax.config.update("jax_enable_x64", True)
     jax.block_until_ready(jax.numpy.zeros(1) + 1)  # starts the back end for everyone alike
@@ -62,7 +62,7 @@ def _race(workload: str, library: str, answer: np.ndarray) -> Result | None:
 
 
 def rows() -> Iterator[tuple[str, ...]]:
-    _set_up()
+    set_up()
     # Each contender gets a new process, forked from one that has only done the imports.
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__])
@@ -73,7 +73,7 @@ def rows() -> Iterator[tuple[str, ...]]:
         workload, ours = build(), None
         answer = workload.answer()
         for library in workload.contenders:
-            with ProcessPoolExecutor(1, context, _set_up) as process:
+            with ProcessPoolExecutor(1, context, set_up) as process:
                 result = process.submit(_race, name, library, answer).result()
             if result is None:
                 assert not library.startswith("jaxgd"), f"jaxgd misses the answer of {name}"

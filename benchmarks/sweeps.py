@@ -22,9 +22,11 @@ def prepare(contender: str, workload: Callable[[], Sweep]) -> Callable[[], Answe
 
 
 def rows(
-    workloads: dict[str, Callable[[], Sweep]], measure: Callable = measure
+    workloads: dict[str, Callable[[], Sweep]], measure: Callable = measure, only: str = ""
 ) -> Iterator[tuple[str, ...]]:
     for title, workload in workloads.items():
+        if only not in title:
+            continue
         sweep = workload()
         names = ["jaxgd", *PEERS, *[BY_HAND] * (sweep.kappas is None and not sweep.logistic)]
         ours, *others = (measure(partial(prepare, name, workload)) for name in names)
