@@ -31,9 +31,15 @@ def strict_promotion(request):
     promote()
 
 
+@pytest.fixture(autouse=True, scope="session")
+def private_cache_folder(tmp_path_factory):
+    """The commands keep compiled code there."""
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
 @pytest.fixture(autouse=True)
 def bounded_code():
-    """Compiled code stays mapped, and at Linux's limit of 65,530 mappings XLA crashes."""
+    """The tests' own `jit` keeps code mapped, and at Linux's limit of 65,530 XLA crashes."""
     maps = Path("/proc/self/maps")
     if maps.exists() and maps.read_bytes().count(b"\n") > 40_000:
         jax.clear_caches()

@@ -1,17 +1,44 @@
-"""How much memory arrays take, and how much is free."""
+"""How much memory and how many cores there are, and the refusal of work that cannot fit."""
 
-from typing import Any
+import functools
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, TypeVar
 
 import jax
 import psutil
+from rich.filesize import decimal
 
-NEGLIGIBLE_BYTES = 2**26
+T = TypeVar("T")
+
+_NEGLIGIBLE_BYTES = 2**26
 """Up to here, asking what is free costs more than it can save."""
+_CGROUP = Path("/sys/fs/cgroup")
+# The files with a container's limit, its use and its statistics, in both versions of cgroups.
+_CGROUP_FILES = (
+    ("memory.max", "memory.current", "memory.stat"),
+    ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes", "memory/memory.stat"),
+)
 
 
 def nbytes(tree: Any) -> int:
-    """Of arrays, or of their shapes."""
+    """The size of all arrays in a pytree, or of the arrays that its shapes stand for."""
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+def _free_in_container() -> float:
+    for names in _CGROUP_FILES:
+        try:
+            limit, used, statistics = ((_CGROUP / name).read_text() for name in names)
+        except OSError:
+            continue
+        if limit.strip() != "max":
+            # The kernel gives up cached files before it kills anything.
+            cached = dict(map(str.split, statistics.splitlines())).get("inactive_file", 0)
+            return int(limit) - int(used) + int(cached)
+    return float("inf")
 
 
 def free_bytes(device: Any = None) -> int:
@@ -19,4 +46,28 @@ def free_bytes(device: Any = None) -> int:
     stats = None if device is None else device.memory_stats()
     if stats and "bytes_limit" in stats:
         return stats["bytes_limit"] - stats["bytes_in_use"]
-    return psutil.virtual_memory().available
+    return int(min(psutil.virtual_memory().available, _free_in_container()))
+
+
+def require(needed: int, what: str, advice: str, device: Any = None) -> None:
+    """Raise a `MemoryError` unless `needed` bytes are free. `what` is a plural."""
+    if needed > _NEGLIGIBLE_BYTES and needed > (free := free_bytes(device)):
+        where = "" if device is None else f" on {device}"
+        raise MemoryError(
+            f"{what} need {decimal(needed)}{where}, and {decimal(free)} is free; {advice}"
+        )
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@functools.cache
+def thread_pool(workers: int) -> ThreadPoolExecutor:
+    """NumPy, XLA's compiler and compiled code all let go of Python's lock."""
+    return ThreadPoolExecutor(workers, "jaxgd")
+
+
+def in_parallel(fn: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
+    """`fn` of each item, on a thread per core."""
+    return list((map if len(items) < 2 else thread_pool(cores()).map)(fn, items))

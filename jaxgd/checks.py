@@ -1,6 +1,8 @@
 """Checks on arguments. Each names the argument and the cause, and lets traced values through."""
 
+import inspect
 import numbers
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,6 +15,13 @@ LARGEST_COUNT = 2**31 - 2**10  # leaves an int32 room for a block of steps
 def is_traced(*values: Any) -> bool:
     """Whether any of the values is only known when the compiled code runs."""
     return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(values))
+
+
+def parameters(fn: Callable[..., Any]) -> dict[str, bool]:
+    """The arguments that a user's function names, and whether it requires each."""
+    declared = inspect.signature(fn).parameters.values()
+    single = [p for p in declared if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
+    return {p.name: p.default is p.empty for p in single}
 
 
 def scalar(name: str, value: Any) -> Any:

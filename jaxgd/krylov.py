@@ -16,13 +16,13 @@ _LOOKS = 10  # products spent looking for negative curvature
 
 
 class Correction(NamedTuple):
-    """An estimate of H⁻¹g, and whether it is complete. If not, a minimiser is further."""
+    """An estimate of H⁻¹g, and whether it is complete. If not, it falls short of any minimiser."""
 
     vector: Params
     complete: Array
 
 
-class _Search(NamedTuple):
+class _State(NamedTuple):
     solution: Array
     residual: Array  # this and the direction are in units of ‖grad‖
     direction: Array
@@ -69,39 +69,39 @@ def conjugate_gradients(
     eps, budget = trees.epsilon(grad), 10 * vector.size + 20
     looks = min(vector.size, _LOOKS) * refuse_saddle
 
-    def refine(search: _Search) -> _Search:
-        looking = search.looks_left > 0
-        gauging = (search.products < 0) & ~looking
-        mixed = point * _scatter(point, search.products + _GAUGES)
-        direction = jnp.where(gauging, mixed, search.direction)
+    def refine(state: _State) -> _State:
+        looking = state.looks_left > 0
+        gauging = (state.products < 0) & ~looking
+        mixed = point * _scatter(point, state.products + _GAUGES)
+        direction = jnp.where(gauging, mixed, state.direction)
         product = trees.flat(hvp(unravel(direction)))
-        squares = [direction * product, direction**2, search.residual**2]
-        bend, squared, before = jnp.stack(squares).sum(axis=1)
-        convex = (bend > 0) & ~gauging
-        step = jnp.where(convex, before / bend, 0)
-        solution = search.solution + jnp.where(looking, 0, step * unit) * direction
-        residual = search.residual - jnp.where(convex, step * product, 0)
+        squares = [direction * product, direction**2, state.residual**2]
+        form, squared, before = jnp.stack(squares).sum(axis=1)
+        convex = (form > 0) & ~gauging
+        step = jnp.where(convex, before / form, 0)
+        solution = state.solution + jnp.where(looking, 0, step * unit) * direction
+        residual = state.residual - jnp.where(convex, step * product, 0)
         after, extent = jnp.sqrt(jnp.stack([residual**2, solution**2]).sum(axis=1))
 
-        curvature = jnp.maximum(search.curvature, jnp.where(convex, bend / squared, 0))
-        rows = jnp.maximum(search.rows, jnp.where(convex, abs(product) * lax.rsqrt(squared), 0))
-        terms = jnp.maximum(search.terms, jnp.where(gauging, abs(product), 0))
+        curvature = jnp.maximum(state.curvature, jnp.where(convex, form / squared, 0))
+        rows = jnp.maximum(state.rows, jnp.where(convex, abs(product) * lax.rsqrt(squared), 0))
+        terms = jnp.maximum(state.terms, jnp.where(gauging, abs(product), 0))
         floors = (_ROUNDING * eps * terms + eps**0.8 * extent * rows) / unit
         noise = jnp.clip(eps * curvature * x_norm / unit, eps**0.75, 1e-2)
         at_floor = (after <= noise) & jnp.all(abs(residual) <= floors)
         solved = ~looking & ((length == 0) | (convex & ((after <= rtol) | at_floor)))
-        saddle = bend < -(eps ** (1 / 3)) * curvature * squared
+        saddle = form < -(eps ** (1 / 3)) * curvature * squared
 
         inside = extent <= radius
-        looks_left = jnp.where(solved, looks, jnp.where(convex, search.looks_left - 1, 0))
-        solving = ~solved & ~looking & (convex | gauging) & (search.products < budget)
+        looks_left = jnp.where(solved, looks, jnp.where(convex, state.looks_left - 1, 0))
+        solving = ~solved & ~looking & (convex | gauging) & (state.products < budget)
         direction = jnp.where(gauging, residual, residual + after**2 / before * direction)
         if refuse_saddle:
             residual, direction = trees.where(
                 solved, (_scatter(point, 0),) * 2, (residual, direction)
             )
-        return _Search(
-            *(solution, residual, direction, rows, terms, curvature, search.products + 1),
+        return _State(
+            *(solution, residual, direction, rows, terms, curvature, state.products + 1),
             looks_left,
             complete=solved | (looking & ~saddle),
             going=inside & (solving | (looks_left > 0)),
@@ -110,8 +110,8 @@ def conjugate_gradients(
     zero, start, going = jnp.zeros_like(vector), vector / unit, jnp.asarray(radius >= 0)
     # A loose tolerance is met long before rounding matters.
     counts = jnp.where(rtol > 1e-3, 0, jnp.int32(-_GAUGES)), jnp.int32(0)
-    first = _Search(zero, start, start, zero, zero, 0 * unit, *counts, length == 0, going)
-    last = lax.while_loop(lambda search: search.going, refine, first)
+    first = _State(zero, start, start, zero, zero, 0 * unit, *counts, length == 0, going)
+    last = lax.while_loop(lambda state: state.going, refine, first)
     return Correction(unravel(last.solution), last.complete)
 
 

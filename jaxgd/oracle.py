@@ -118,10 +118,6 @@ def downhill_solve(hessian: Array, grad: Array, blind: Array) -> Array:
     return scales * jnp.sum(vectors * along[None, :], axis=1)
 
 
-class MissingValue(ValueError):
-    """A method read `oracle.value`, and there was none."""
-
-
 @dataclass(frozen=True)
 class Oracle:
     """A method's view of the problem at the current point.
@@ -171,7 +167,7 @@ class Oracle:
     @property
     def value(self) -> Array:
         if self.known_value is None:
-            raise MissingValue(
+            raise ValueError(
                 "this method needs the loss: call update(grads, state, params, value=loss)"
             )
         return self.known_value

@@ -11,7 +11,7 @@ import numpy as np
 import optax
 from jax import Array
 
-from jaxgd import checks, sets, trees
+from jaxgd import checks, sets, tracing, trees
 from jaxgd.krylov import Correction, conjugate_gradients, through_prox
 from jaxgd.trees import Params, Scalar
 
@@ -94,7 +94,7 @@ class ElasticNet(Penalty):
         """The gradient within the orthant that has these signs."""
         return self._map(lambda l1, l2, x, signs: l1 * signs + l2 * x, x, signs)
 
-    def bend(self, v: Params) -> Params:
+    def hvp(self, v: Params) -> Params:
         """The Hessian within any orthant, times v."""
         return self._map(lambda l1, l2, v: l2 * v, v)
 
@@ -123,7 +123,7 @@ class ElasticNet(Penalty):
     ) -> Correction:
         signs, box = self.orthant(x, grad)
         pull = optax.tree.add(grad, self.slope(x, signs))
-        return box.correction(x, pull, lambda v: optax.tree.add(hvp(v), self.bend(v)), radius)
+        return box.correction(x, pull, lambda v: optax.tree.add(hvp(v), self.hvp(v)), radius)
 
 
 def _weights(name: str, weights: Any) -> Any:
@@ -157,6 +157,10 @@ class Custom(Penalty):
 
     def prox(self, x: Params, size: Scalar) -> Params:
         return trees.cast_like(self.prox_fn(x, size), x)
+
+    def traced(self, x: Params) -> "Custom":
+        size = jax.ShapeDtypeStruct((), trees.real_dtype(x))
+        return Custom(tracing.trace(self.value_fn, x), tracing.trace(self.prox_fn, x, size))
 
 
 def custom(value: Callable[[Params], Array], prox: Callable[[Params, Scalar], Params]) -> Penalty:

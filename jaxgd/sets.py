@@ -12,7 +12,7 @@ import optax
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
-from jaxgd import checks, trees
+from jaxgd import checks, tracing, trees
 from jaxgd.krylov import Correction, conjugate_gradients
 from jaxgd.trees import Params, Scalar
 
@@ -60,8 +60,8 @@ class Constraint(eqx.Module):
 
         def reduced(v: Params) -> Params:
             tangent = along(v)
-            bent = trees.add_scaled(along(hvp(tangent)), curvature, tangent)
-            return trees.add_scaled(bent, 1 / trees.reach(x, grad), optax.tree.sub(v, tangent))
+            curved = trees.add_scaled(along(hvp(tangent)), curvature, tangent)
+            return trees.add_scaled(curved, 1 / trees.reach(x, grad), optax.tree.sub(v, tangent))
 
         return conjugate_gradients(reduced, residual, x, radius)
 
@@ -238,6 +238,9 @@ class Custom(Constraint):
 
     def __call__(self, x: Params) -> Params:
         return self.projection(x)
+
+    def traced(self, x: Params) -> "Custom":
+        return Custom(tracing.trace(self.projection, x))
 
 
 def custom(projection: Callable[[Params], Params]) -> Constraint:

@@ -1,8 +1,8 @@
 """The pytree helpers that optax does not have."""
 
-import contextvars
 import functools
-from collections.abc import Callable, Hashable
+import math
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import jax
@@ -29,7 +29,7 @@ def epsilon(tree: Params) -> float:
 
 def size(tree: Params) -> int:
     """The number of entries in all leaves."""
-    return sum(int(np.size(leaf)) for leaf in jax.tree.leaves(tree))
+    return sum(math.prod(np.shape(leaf)) for leaf in jax.tree.leaves(tree))
 
 
 def scale(factor: Scalar, tree: Params) -> Params:
@@ -42,29 +42,45 @@ def add_scaled(tree: Params, factor: Scalar, other: Params) -> Params:
     return jax.tree.map(jnp.add, tree, scale(factor, other))
 
 
-def real_vectors(tree: Params) -> list[Array]:
-    """The entries as flat real arrays of one dtype; a complex leaf gives two."""
-    parts = []
+def real_parts(tree: Params) -> list[Array]:
+    """The leaves as real arrays of one dtype; a complex leaf gives two."""
+    parts, dtype = [], real_dtype(tree)
     for leaf in jax.tree.leaves(tree):
         parts += [leaf.real, leaf.imag] if jnp.iscomplexobj(leaf) else [leaf]
-    return [jnp.ravel(part).astype(real_dtype(tree)) for part in parts]
+    return [as_dtype(part, dtype) for part in parts]
 
 
-def dot(a: Params, b: Params, total: Callable[[Array], Array] | None = None) -> Array:
-    """The real inner product; `total` adds up one vector."""
-
-    def inner(u: Array, v: Array) -> Array:
-        # At these lengths XLA's CPU back end makes three kernels of a sum, and one of a product.
-        sharded = any(any(jax.typeof(vector).sharding.spec) for vector in (u, v))
-        if total is None and 32 < u.size <= 4096 and not (sharded or in_tile.get()):
-            return matmul(u, v)
-        return (total or jnp.sum)(u * v)
-
-    return functools.reduce(jnp.add, map(inner, real_vectors(a), real_vectors(b)))
+def as_dtype(array: Any, dtype: Any) -> Any:
+    """`astype`, without its cost in tracing where there is nothing to convert."""
+    return array if getattr(array, "dtype", None) == dtype else jnp.asarray(array).astype(dtype)
 
 
-in_tile = contextvars.ContextVar("in_tile", default=False)
-"""True while a sweep traces many runs at once. It picks the faster of two equal formulas."""
+def replicated(array: Array) -> Array:
+    """A whole copy on every device, which can be reshaped and joined to others."""
+    if not is_sharded(array):
+        return array
+    return jax.sharding.reshard(array, jax.typeof(array).sharding.update(spec=jax.P()))
+
+
+def sharded_like(array: Array, model: Array) -> Array:
+    return jax.sharding.reshard(array, jax.typeof(model).sharding) if is_sharded(model) else array
+
+
+def real_vectors(tree: Params) -> list[Array]:
+    """The `real_parts`, each as one vector."""
+    return [jnp.ravel(replicated(part)) for part in real_parts(tree)]
+
+
+def is_sharded(array: Any) -> bool:
+    """Whether its type names a mesh axis, as under explicit sharding."""
+    return any(jax.typeof(array).sharding.spec)
+
+
+def dot(a: Params, b: Params) -> Array:
+    """The real inner product."""
+    products = (jnp.sum(u * v) for u, v in zip(real_parts(a), real_parts(b), strict=True))
+    return functools.reduce(jnp.add, products)
+
 
 _plain_product = functools.partial(jnp.matmul, precision=jax.lax.Precision.DEFAULT)
 _full_product = functools.partial(jnp.matmul, precision=jax.lax.Precision.HIGHEST)
@@ -79,16 +95,16 @@ def matmul(a: Any, b: Any) -> Array:
     """a @ b at full precision: a GPU's default of TF32 would falsify a rate.
 
     A CPU has that anyway, as has float64, and from jax 0.12 asking for it makes a CPU's product
-    with a vector six times slower. Under `vmap` the choice by platform would cost a transpose.
+    with a vector six times slower.
     """
     if jax.typeof(a).dtype == np.float64:
         return _plain_product(a, b)
-    return (_full_product if in_tile.get() else _product_by_platform)(a, b)
+    return _product_by_platform(a, b)
 
 
 def max_abs(tree: Params) -> Array:
     """The largest magnitude of any entry."""
-    largest = [jnp.max(jnp.abs(vector), initial=0) for vector in real_vectors(tree)]
+    largest = [jnp.max(jnp.abs(part), initial=0) for part in real_parts(tree)]
     return functools.reduce(jnp.maximum, largest)
 
 
@@ -98,7 +114,7 @@ def norm(tree: Params) -> Array:
     limits = jnp.finfo(largest.dtype)
     # XLA multiplies by the reciprocal, which must not be subnormal either.
     unit = jnp.clip(largest, limits.tiny, 1 / (2 * limits.tiny))
-    scaled = [vector / unit for vector in real_vectors(tree)]
+    scaled = [part / unit for part in real_parts(tree)]
     return unit * jnp.sqrt(dot(scaled, scaled))
 
 
@@ -117,18 +133,25 @@ def cast_like(tree: Any, model: Any) -> Any:
     """`tree` with the dtypes of `model`, none of them weak, as a loop needs."""
 
     def cast(leaf: Any, like: Any) -> Array:
-        dtype = jax.typeof(like).dtype
-        return (
-            leaf if jnp.issubdtype(dtype, jax.dtypes.prng_key) else jnp.asarray(leaf).astype(dtype)
-        )
+        dtype, own = jax.typeof(like).dtype, jax.typeof(leaf)
+        is_firm = isinstance(leaf, Array) and own.dtype == dtype and not own.weak_type
+        return leaf if is_firm else jnp.asarray(leaf).astype(dtype)
 
     return jax.tree.map(cast, tree, model)
 
 
+def settled(first: Any, later: Any) -> Any:
+    """The shape of a leaf of a state. A bare Python number takes the dtype of its successor."""
+    return later if jax.typeof(first).weak_type else first
+
+
+def is_key(leaf: Any) -> bool:
+    return isinstance(leaf, Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
 def key_as_data(leaf: Any) -> Any:
     """A PRNG key as its integers, which NumPy can hold; anything else as it is."""
-    is_key = isinstance(leaf, Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-    return jax.random.key_data(leaf) if is_key else leaf
+    return jax.random.key_data(leaf) if is_key(leaf) else leaf
 
 
 def _list_shape(node: Any) -> tuple[int, ...] | None:
@@ -198,9 +221,31 @@ def ravel_real(tree: Params) -> tuple[Array, Callable[[Array], Params]]:
             for x in leaves
         ]
         shaped = [v.reshape(x.shape).astype(x.dtype) for v, x in zip(joined, leaves, strict=True)]
-        return jax.tree.unflatten(treedef, shaped)
+        return jax.tree.unflatten(treedef, map(sharded_like, shaped, leaves))
 
     return jnp.concatenate(vectors), unravel
+
+
+class Constant:
+    """A scalar leaf that is compiled in, unless a sweep finds that it varies between runs."""
+
+    __slots__ = ("_identity", "value")
+
+    def __init__(self, value: Any) -> None:
+        self.value, self._identity = value, (type(value), float.hex(float(value.real)), value.imag)
+
+    def __hash__(self) -> int:
+        return hash(self._identity)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Constant) and self._identity == other._identity
+
+    def __repr__(self) -> str:
+        return f"Constant({self.value!r})"
+
+    @staticmethod
+    def unwrap(leaf: Any) -> Any:
+        return leaf.value if isinstance(leaf, Constant) else leaf
 
 
 class Skeleton(NamedTuple):
@@ -209,7 +254,7 @@ class Skeleton(NamedTuple):
     treedef: Any
     fixed: tuple[tuple[type, Hashable] | None, ...]
 
-    def fill(self, numbers: list[Any]) -> Any:
+    def fill(self, numbers: Iterable[Any]) -> Any:
         """The inverse of `split`."""
         supply = iter(numbers)
         return self.treedef.unflatten([next(supply) if f is None else f[1] for f in self.fixed])
@@ -217,7 +262,7 @@ class Skeleton(NamedTuple):
 
 def is_number(leaf: Any) -> bool:
     """Whether a leaf is an array or a float. Python's integers and booleans are structure."""
-    return isinstance(leaf, (float, np.ndarray, Array, np.number, complex))
+    return isinstance(leaf, (float, np.ndarray, np.number, complex, jax.ShapeDtypeStruct, Array))
 
 
 def split(tree: Any) -> tuple[list[Any], Skeleton]:
@@ -226,13 +271,3 @@ def split(tree: Any) -> tuple[list[Any], Skeleton]:
     traced = [is_number(x) for x in leaves]
     fixed = tuple(None if t else (type(x), x) for x, t in zip(leaves, traced, strict=True))
     return [x for x, t in zip(leaves, traced, strict=True) if t], Skeleton(treedef, fixed)
-
-
-def jit(fn: Callable[..., T]) -> Callable[..., T]:
-    """`jax.jit` for arguments that mix numbers with functions, integers and strings."""
-
-    @functools.partial(jax.jit, static_argnums=1)
-    def compiled(numbers: list[Any], skeleton: Skeleton) -> T:
-        return fn(*skeleton.fill(numbers))
-
-    return functools.wraps(fn)(lambda *args: compiled(*split(args)))

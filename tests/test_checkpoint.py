@@ -1,7 +1,10 @@
+import itertools
 import shutil
 import signal
+import threading
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -11,8 +14,9 @@ from jax.tree_util import Partial
 
 import jaxgd
 from jaxgd import conditioned_quadratic, gd, sweep
-from jaxgd.sweeps import batches, checkpoint, identity
-from tests.test_scale import RAGGED, bowls, in_processes
+from jaxgd.solver import programs
+from jaxgd.sweeps import checkpoint, execute
+from tests.test_scale import RAGGED, bowls, change_plans, in_processes
 
 pytestmark = pytest.mark.slow
 
@@ -34,13 +38,13 @@ def saved_cells(folder):
 
 @pytest.fixture
 def runs_made(monkeypatch):
-    counts, execute = [], batches.execute
+    counts, run = [], execute.Executor.run
 
-    def counted(programs, runs, order, *rest):
-        counts.append(len(order))
-        execute(programs, runs, order, *rest)
+    def counted(self, runs, *rest):
+        counts.append(runs.cells.size)
+        run(self, runs, *rest)
 
-    monkeypatch.setattr(batches, "execute", counted)
+    monkeypatch.setattr(execute.Executor, "run", counted)
     return counts
 
 
@@ -119,11 +123,11 @@ def test_new_data_for_a_metric_is_noticed(tmp_path):
         against(2.0)
 
 
-def test_a_checkpoint_of_format_1_opens_under_other_versions(tmp_path, monkeypatch, runs_made):
+def test_a_checkpoint_of_format_1_opens_under_other_versions(tmp_path, runs_made):
     folder = shutil.copytree(Path(__file__).with_name("checkpoint_1"), tmp_path / "copy")
-    monkeypatch.setattr(identity.jaxgd, "__version__", "later")
     resumed = small(folder)
-    assert runs_made == []
+    assert runs_made[0] < 6 and len(runs_made) == 1  # a sample is run again, to compare
+    assert [path.name for path in folder.iterdir()] == ["runs-3.npz"]
     xr.testing.assert_allclose(resumed, small(None))
     with pytest.raises(ValueError, match="different sweep"):
         small(folder, method=lambda step_size: gd(step_size / 2))
@@ -143,3 +147,84 @@ def test_a_damaged_or_newer_file_is_named(tmp_path, monkeypatch):
         small(tmp_path)
     path.unlink()
     assert np.isfinite(small(tmp_path).value).all()
+
+
+def test_ctrl_c_is_heard_and_the_runs_that_ended_are_saved(tmp_path, monkeypatch):
+    """A step size of 2 cycles for ever. The signal comes as those runs go on alone."""
+    grid = {"kappa": np.geomspace(2, 20, 8), "step_size": [0.5, 1.0, 2.0] * 40, "dim": 2}
+    advance, calls = programs.Programs.advance, itertools.count()
+
+    def interrupting(self, rows, state, limit):
+        if np.max(state.iterate.steps) > 1000 and next(calls) == 0:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        return advance(self, rows, state, limit)
+
+    change_plans(monkeypatch, width=40, tiles=32)
+    monkeypatch.setattr(execute, "_FIRST_ROUND", 10**9)
+    monkeypatch.setattr(execute, "SECONDS_BETWEEN_SAVES", np.inf)
+    monkeypatch.setattr(programs.Programs, "advance", interrupting)
+    with pytest.raises(KeyboardInterrupt):
+        small(tmp_path, grid=grid, max_steps=10**9)
+    assert len(saved_cells(tmp_path)) == 640
+    assert all(cell % 3 != 2 for cell in saved_cells(tmp_path))
+    assert not (tmp_path / "in-use.lock").exists()
+
+
+@pytest.mark.promotes("optax")
+@pytest.mark.parametrize("boundary", [500, 11])
+def test_after_an_upgrade_a_late_change_is_noticed(tmp_path, monkeypatch, boundary):
+    def train(drop_at):
+        def method(step):
+            return optax.sgd(optax.piecewise_constant_schedule(step, {drop_at: 0.1}))
+
+        grid = {"step": np.geomspace(1e-3, 1, 12)}
+        return sweep(conditioned_quadratic(100, 4), method, grid, steps=600, checkpoint=tmp_path)
+
+    first = train(10)
+    monkeypatch.setattr(jaxgd, "__version__", "later")
+    xr.testing.assert_equal(train(10), first)
+    with pytest.raises(ValueError, match="different sweep"):
+        train(boundary)
+
+
+def test_after_an_upgrade_a_change_to_some_cells_has_all_run_again(tmp_path, monkeypatch):
+    def capped(most):
+        return lambda step_size: gd(jnp.minimum(step_size, most))
+
+    options = {"grid": SMALL | {"step_size": [0.1, 0.2, 0.3]}, "tol": None, "steps": 20}
+    small(tmp_path, method=capped(1.0), **options)
+    monkeypatch.setattr(jaxgd, "__version__", "later")
+    expected = small(None, method=capped(0.25), **options)
+    for _ in range(2):
+        xr.testing.assert_identical(small(tmp_path, method=capped(0.25), **options), expected)
+
+
+def sharp(folder):
+    problem = jaxgd.objective(lambda x: jnp.sum(jax.nn.relu(x) ** 4), np.ones(40))
+    metrics = {"sharpness": jaxgd.sharpness(problem)}
+    grid = {"learning_rate": [0.01, 0.1]}
+    return sweep(problem, optax.adam, grid, steps=5, metrics=metrics, checkpoint=folder)
+
+
+@pytest.mark.promotes("optax")
+def test_another_process_knows_the_sweep_whatever_it_ran_before(tmp_path, runs_made):
+    script = """
+    from tests.test_checkpoint import sharp
+    sharp(None), sharp(sys.argv[1])
+    """
+    assert in_processes(script, [tmp_path]) == [0]
+    assert sharp(tmp_path).sharpness.notnull().all()
+    assert runs_made == []
+
+
+def test_a_folder_serves_one_sweep_at_a_time_and_may_be_in_the_home_folder(tmp_path, monkeypatch):
+    def meanwhile(step_size):
+        with pytest.raises(ValueError, match="in use by a sweep"):
+            small("~/runs", tol=1e-3)
+        return gd(step_size)
+
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    small("~/runs", method=meanwhile)
+    assert [path.name for path in tmp_path.iterdir()] == ["runs"]
+    assert len(saved_cells(tmp_path / "runs")) == 6

@@ -10,7 +10,7 @@ from scipy.special import expit
 from sklearn.datasets import load_breast_cancer
 
 import jaxgd
-from jaxgd.diagnosis import forecasts, survey
+from jaxgd.diagnosis import curvature, forecasts
 from tests.test_assert_contraction import TwoPercentOff
 
 pytestmark = pytest.mark.slow
@@ -165,8 +165,8 @@ def test_logistic(monkeypatch):
     assert (report.separable, report.code) == (True, None)
 
     # A sample that misses the one row on the wrong side is separable, but the data is not.
-    monkeypatch.setattr(survey, "_SAMPLE_ROWS", 8)
-    monkeypatch.setattr(survey, "_SAMPLE_ROWS_PER_COLUMN", 1)
+    monkeypatch.setattr(curvature, "_SAMPLE_ROWS", 8)
+    monkeypatch.setattr(curvature, "_SAMPLE_ROWS_PER_COLUMN", 1)
     labels = (X[:, 0] > 14) ^ (np.arange(len(y)) == np.argsort(X[:, 0])[450])
     assert not jaxgd.diagnose(jaxgd.logistic(X, labels, intercept=True)).separable
 

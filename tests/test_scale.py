@@ -15,12 +15,14 @@ import xarray as xr
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxgd
-from jaxgd import History, Status, conditioned_quadratic, gd, heavy_ball, sweep
+from jaxgd import History, Status, capacity, conditioned_quadratic, gd, heavy_ball, sweep
+from jaxgd.solver import loop, programs
+from jaxgd.solver.batch import Batch, Column
 from jaxgd.solver.options import parse_options
-from jaxgd.sweeps import batches, memory, plan, programs, rounds, tiles
+from jaxgd.solver.run import Run
+from jaxgd.sweeps import execute, plan, sweeper
 from jaxgd.sweeps.hosts import Host
 from jaxgd.sweeps.predictions import longest_first
-from jaxgd.sweeps.tables import Column
 
 pytestmark = pytest.mark.slow
 
@@ -36,11 +38,28 @@ def bowls(shift):
     return jaxgd.objective(bowl, jnp.full(3, -0.5), args=(shift,))
 
 
-def change_plans(monkeypatch, platform="cpu", **changes):
-    def make_plan(_, *rest):
-        return plan.make_plan(platform, *rest)._replace(**changes)
+MAKE_PLAN = plan.make_plan
 
-    monkeypatch.setattr(batches, "make_plan", make_plan)
+
+def change_plans(monkeypatch, platform="cpu", workers=2, **changes):
+    def make_plan(_, *rest):
+        return plan.Plan(MAKE_PLAN(platform, *rest).layout._replace(**changes), workers)
+
+    monkeypatch.setattr(plan, "make_plan", make_plan)
+
+
+def watch_calls(monkeypatch):
+    """For each call of the loop, how many steps its slowest run took in each tile."""
+    lengths, advance = [], programs.Programs.advance
+
+    def watched(self, rows, state, limit):
+        before = np.array(state.iterate.steps)
+        state, going = advance(self, rows, state, limit)
+        lengths.append(np.max(state.iterate.steps - before, axis=-1))
+        return state, going
+
+    monkeypatch.setattr(programs.Programs, "advance", watched)
+    return lengths
 
 
 def assert_same(found, expected, rtol=1e-6):
@@ -68,40 +87,56 @@ def test_the_accelerator_plan_keeps_the_rates_in_float32(monkeypatch, float32):
 @pytest.mark.parametrize("platform", ["cpu", "gpu"])
 def test_rounds_drop_finished_runs_and_change_nothing(monkeypatch, platform):
     options = {"tol": 1e-6, "keep_params": True, "history": History("value", every=50)}
-    change_plans(monkeypatch, width=100, tiles_per_call=1, in_rounds=False)
+    change_plans(monkeypatch, width=100, tiles=1)
     expected = sweep(bowls, gd, RAGGED, max_steps=3000, **options)
     assert {Status.CONVERGED, Status.MAX_STEPS, Status.DIVERGED} <= set(expected.status.values.flat)
 
-    sizes, run = [], programs.Programs.run
-
-    def watched(self, stage, hand, *rest):
-        sizes.extend([hand[0].cells.size] * (stage is tiles.proceed))
-        return run(self, stage, hand, *rest)
-
-    monkeypatch.setattr(programs.Programs, "run", watched)
-    change_plans(monkeypatch, platform, width=8, tiles_per_call=16, workers=1, in_rounds=True)
+    lengths = watch_calls(monkeypatch)
+    change_plans(monkeypatch, platform, width=8, tiles=4)
     assert_same(sweep(bowls, gd, RAGGED, max_steps=3000, **options), expected)
-    assert (sizes[0], sizes[-1]) == (100, np.sum(expected.steps > 2500))
+    assert 8 * np.sum(lengths) < 2 * expected.steps.sum() < 100 * 3000
+
+
+def test_runs_that_diverge_stop_costing_time_at_a_fixed_length(monkeypatch):
+    lengths = watch_calls(monkeypatch)
+    change_plans(monkeypatch, width=8, tiles=4)
+    runs = sweep(bowls, gd, RAGGED | {"step_size": [0.002, 30.0]}, steps=3000)
+    assert (
+        runs.status == xr.DataArray([Status.COMPLETED, Status.DIVERGED], dims="step_size")
+    ).all()
+    assert np.sum(lengths) < 0.6 * 7 * 3000  # each of the seven tiles starts with both kinds
+
+
+@pytest.mark.parametrize(
+    ("problem", "grid"),
+    [(conditioned_quadratic, MAP | {"momentum": 0.9}), (bowls, RAGGED | {"momentum": 0.2})],
+    ids=["in blocks", "checked"],
+)
+def test_the_length_of_a_call_changes_no_bit(monkeypatch, problem, grid):
+    options = {"tol": 1e-12, "max_steps": 700, "keep_params": True}
+    expected = sweep(problem, heavy_ball, grid, **options)
+    lengths = watch_calls(monkeypatch)
+    monkeypatch.setattr(programs, "SECONDS_A_CALL", 0)
+    xr.testing.assert_identical(sweep(problem, heavy_ball, grid, **options), expected)
+    assert len(lengths) > 10
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 @pytest.mark.parametrize("seed", [None, 0], ids=["diagonal", "dense"])
-def test_every_stage_lowers_for_accelerators_in_full_float32(float32, platform, seed):
+def test_the_loop_lowers_for_accelerators_in_full_float32(float32, platform, seed):
     problem = conditioned_quadratic(10, 8, seed=seed)
     unset = dict.fromkeys(["atol", "max_steps", "steps", "metrics", "until", "history"])
     methods = jax.tree.map(lambda _: Column(jnp.ones(64)), heavy_ball(1, 0.5))
-    work = tiles.Work(problem, methods, parse_options(tol=1e-3, **unset), False)
-    demand = plan.Demand(64, problem.x0, heavy_ball(1, 0.5), problem.is_diagonal)
-    chosen = plan.make_plan(platform, 1, 2**34, demand)
+    run = Run(problem, methods, parse_options(tol=1e-3, **unset), {})
+    layout = plan.make_plan(platform, 1, plan.workload(run, 64), 64).layout
 
-    def run(call):
-        pool = None
-        for stage in (tiles.begin, tiles.proceed, tiles.conclude):
-            pool = tiles.run_tiles(stage, work, chosen, call, pool)
-        return pool.rate
+    def whole(rows, request):
+        batch = Batch(run, layout, rows)
+        state, summary = loop.advance(batch, loop.init(batch), request)
+        return summary, loop.finalize(batch, state), state.verdict.status
 
-    call = tiles.Call(*(jnp.ones(shape, int) for shape in [(1, 2, 64), (1, 64), 1, 1]))
-    code = jax.export.export(jax.jit(run), platforms=[platform])(call).mlir_module()
+    arguments = jnp.ones((2, 64), int), loop.Request(1, 1, False)
+    code = jax.export.export(jax.jit(whole), platforms=[platform])(*arguments).mlir_module()
     products = [line for line in code.splitlines() if "stablehlo.dot_general" in line]
     assert bool(products) == (seed is not None)
     assert all("HIGHEST" in line for line in products)
@@ -109,23 +144,39 @@ def test_every_stage_lowers_for_accelerators_in_full_float32(float32, platform, 
 
 
 @pytest.mark.parametrize("platform", ["cpu", "gpu"])
-def test_tiles_follow_the_memory_and_not_the_grid(platform):
-    def planned(runs, free):
-        demand = plan.Demand(runs, np.zeros(32), gd(1), False, step_bytes=2**20)
-        return plan.make_plan(platform, 1, free, demand)
+def test_tiles_do_not_grow_with_the_grid(platform):
+    def planned(runs):
+        return plan.make_plan(platform, 1, plan.Workload(runs, 32, 4096, 2**12), 2**20)
 
-    assert planned(10**6, 2**40) == planned(10**8, 2**40)
-    assert 1 <= planned(10**6, 2**26).width < 16 <= planned(10**6, 2**40).width
+    assert planned(10**6) == planned(10**8)
 
 
-def test_sorted_runs_are_dealt_once_each_and_evenly():
-    chosen = plan.Plan(10, 4, 2, 0, None, devices=4)
-    hands = rounds.deal(chosen, 1995)
-    assert all(hand.shape[1] <= 4 for hand in hands)
-    by_device = np.concatenate(hands, axis=1)
-    assert_array_equal(np.sort(by_device.ravel()), np.arange(200))
-    lengths = (200 - by_device).sum(axis=1)
-    assert_allclose(lengths, np.mean(lengths), rtol=0.01)
+@pytest.mark.parametrize(("free", "least", "most"), [(2**29, 32, 32), (2**26, 4, 16)])
+def test_tiles_are_as_wide_as_their_real_memory_allows(monkeypatch, free, least, most):
+    """A run makes some 25 arrays of 2 MB on its way to a value, and needs only a few at a time."""
+
+    def loss(x):
+        rows = jnp.outer(x, x)
+        for _ in range(8):
+            rows = jax.lax.stop_gradient(jnp.sin(rows) + 1)
+        return jnp.sum(rows @ x)
+
+    widths = []
+    monkeypatch.setattr(capacity, "free_bytes", lambda device=None: free)
+    monkeypatch.setattr(sweeper, "Executor", lambda p, *_: sys.exit(widths.append(p.layout.width)))
+    change_plans(monkeypatch, "tpu", workers=1)
+    with pytest.raises(SystemExit):
+        sweep(jaxgd.objective(loss, np.ones(500)), gd, {"step_size": np.ones(32)}, steps=1)
+    assert least <= widths[0] <= most
+
+
+@pytest.mark.parametrize("keys", [None, np.arange(50) % 3])
+def test_every_run_gets_one_place_and_a_tile_one_problem(keys):
+    tiles = execute._into_tiles(np.arange(50), keys, 4)
+    assert sorted(tiles[tiles >= 0]) == list(range(50))
+    assert len(tiles) == (13 if keys is None else 14)
+    assert (np.diff(tiles[:, 0]) > 0).all()
+    assert keys is None or all(len(set(keys[tile[tile >= 0]])) == 1 for tile in tiles)
 
 
 @pytest.mark.parametrize("period", [3, 5000])
@@ -211,13 +262,13 @@ def test_two_hosts_each_get_the_whole_result(tmp_path):
 def test_results_that_cannot_fit_are_refused_before_anything_runs(
     monkeypatch, entries, options, size
 ):
-    monkeypatch.setattr(batches, "Programs", None)
+    monkeypatch.setattr(plan, "Programs", None)
     with pytest.raises(MemoryError, match=f"runs need {size}"):
         sweep(conditioned_quadratic, gd, MAP | entries, **options)
 
 
 def test_a_step_that_cannot_fit_is_refused(monkeypatch):
-    monkeypatch.setattr(memory, "free_bytes", lambda device=None: 10**8)
+    monkeypatch.setattr(capacity, "free_bytes", lambda device=None: 10**8)
     problem = jaxgd.objective(lambda x: jnp.sum(jnp.tanh(jnp.outer(x, x)) @ x), jnp.ones(10**4))
     with pytest.raises(MemoryError, match=r"the runs need [\d.]+ [MG]B on .*100.0 MB is free"):
         sweep(problem, gd, {"step_size": [0.1]}, steps=1)
@@ -234,3 +285,71 @@ def test_a_result_says_what_made_it():
 def test_a_bad_device_is_named(device):
     with pytest.raises(ValueError, match="device"):
         sweep(conditioned_quadratic, gd, MAP, device=device)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: conditioned_quadratic(10.0, dim=1_000_000, seed=0),
+        lambda: conditioned_quadratic(10.0, dim=2e9),
+        lambda: sweep(conditioned_quadratic, gd(1), {"kappa": 2.0, "seed": range(10**9)}),
+        lambda: jaxgd.solve(jnp.sum, jaxgd.lbfgs(10**6), x0=np.ones(10**5)),
+    ],
+)
+def test_what_cannot_fit_is_refused_before_it_is_made(monkeypatch, call):
+    monkeypatch.setattr(capacity, "free_bytes", lambda device=None: 2**34)
+    with pytest.raises(MemoryError, match=r"need [\d.]+ [GT]B, and 17.2 GB is free"):
+        call()
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("memory.max", "memory.current"),
+        ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes"),
+    ],
+)
+def test_a_containers_limit_counts(monkeypatch, tmp_path, names):
+    limit, used = (tmp_path / name for name in names)
+    limit.parent.mkdir(exist_ok=True)
+    limit.write_text("500000000\n")
+    used.write_text("450000000\n")
+    limit.with_name("memory.stat").write_text("anon 400000000\ninactive_file 30000000\n")
+    monkeypatch.setattr(capacity, "_CGROUP", tmp_path)
+    with pytest.raises(MemoryError, match=r"80\.0 MB is free"):
+        conditioned_quadratic(10.0, dim=3000, seed=0)
+
+
+def on_a_mesh():
+    """Run in a process with two devices."""
+    X = np.random.default_rng(0).normal(size=(16, 4))
+    y, mesh = X @ np.arange(4.0), jax.make_mesh((2,), ("rows",))
+
+    def loss(w, X, y):
+        return jnp.mean((jnp.sum(X * w[None], axis=1) - y) ** 2)
+
+    def minibatches(*data):
+        return jaxgd.objective(loss, np.zeros(4), data, batch_size=4)
+
+    grid = {"step_size": [0.05, 0.1]}
+    expected = jaxgd.solve(minibatches(X, y), gd(0.1), steps=20).x
+    with jax.set_mesh(mesh):
+        data, start = jax.device_put(((X, y), np.zeros(4)), jax.P("rows"))
+        assert_allclose(jaxgd.solve(minibatches(*data), gd(0.1), steps=20).x, expected)
+        runs = sweep(minibatches(*data), gd, grid, steps=20, keep_params=True)
+        assert_allclose(runs.x[1], expected)
+        assert sweep(conditioned_quadratic, gd, MAP, tol=1e-3).attrs["devices"] == 2
+        for method in (jaxgd.lbfgs(), jaxgd.lbfgs(2), gd(0.4), optax.sgd(lambda _: 0.4)):
+            found = jaxgd.solve(lambda w: jnp.sum(jnp.cosh(w - 1)), method, x0=start)
+            assert found.status == Status.CONVERGED
+            assert found.x.sharding.is_equivalent_to(start.sharding, 1)
+            assert_allclose(found.x, 1)
+
+
+def test_sharded_arrays_and_a_mesh_of_the_callers():
+    script = """
+    jax.config.update("jax_num_cpu_devices", 2)
+    from tests.test_scale import on_a_mesh
+    on_a_mesh()
+    """
+    assert in_processes(script, []) == [0]

@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxgd
 from jaxgd import Status, conditioned_quadratic, gd, heavy_ball, sweep
-from jaxgd.solver import job
+from jaxgd.solver.batch import pairwise_sum
 from jaxgd.sweeps import builders, progress
 from tests import reference
 
@@ -48,9 +48,9 @@ def test_every_cell_stops_where_numpy_does(kind, rotate):
 
 
 def test_the_fast_sum_is_a_sum_at_every_length():
-    for length in range(70):
-        terms = np.arange(1.0, 2 * length + 1).reshape(2, length)
-        assert_array_equal(job._pairwise_sum(terms), terms.sum(axis=1))
+    for length in range(1, 70):
+        terms = np.arange(1.0, 2 * length + 1).reshape(length, 2)
+        assert_array_equal(jax.jit(pairwise_sum)(terms), terms.sum(axis=0))
 
 
 def test_a_dip_between_two_looks_is_not_missed():

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxgd
 from jaxgd import History, Status, gd, objective, solve, sweep
-from jaxgd.sweeps import batches
+from jaxgd.sweeps import plan
 from tests.test_scale import change_plans
 
 pytestmark = pytest.mark.slow
@@ -86,7 +86,7 @@ def test_the_value_gradient_and_hessian_are_those_of_all_the_data():
 
 @pytest.mark.parametrize("platform", ["cpu", "gpu"])
 def test_noise_is_neither_divergence_nor_convergence(monkeypatch, platform):
-    change_plans(monkeypatch, platform, width=3, tiles_per_call=4, in_rounds=True)
+    change_plans(monkeypatch, platform, width=3, tiles=2)
     cases = {
         "noisy": (NOISY, np.zeros(3)),
         "from the solution": (NOISY, SOLUTION),
@@ -141,14 +141,14 @@ def test_a_lucky_key_is_not_convergence():
 
 
 def test_runs_share_their_data_and_their_minibatch(monkeypatch):
-    made, programs = [], batches.Programs
-    monkeypatch.setattr(batches, "Programs", lambda *a: made.append(programs(*a)) or made[-1])
+    made, programs = [], plan.Programs
+    monkeypatch.setattr(plan, "Programs", lambda *a: made.append(programs(*a)) or made[-1])
+    change_plans(monkeypatch, width=20)
     rows = jnp.asarray(RNG.normal(size=(4096, 64)))
     problem = objective(squares, np.zeros(64), args=(rows, rows[:, 0]), batch_size=2048)
     sweep(problem, gd, {"step_size": np.linspace(0.1, 1, 40)}, steps=2)
-    (compiled,) = made[0].compiled.values()
-    assert made[0].plan.width >= 16
-    assert compiled.memory_analysis().temp_size_in_bytes < 3 * rows.nbytes
+    assert made[0].layout.width >= 16
+    assert made[0].call_bytes < 3 * rows.nbytes
 
 
 def test_the_derivative_of_training_matches_a_finite_difference():
@@ -208,3 +208,52 @@ def test_a_key_in_the_state_is_kept_as_its_data():
     assert runs.state.values.tolist() == 2 * [
         jax.random.key_data(jax.random.fold_in(key, 1)).tolist()
     ]
+
+
+@pytest.mark.parametrize(
+    ("options", "stop", "judged"),
+    [
+        ({}, {"steps": 400}, 12 * 8),
+        ({"evaluation_rows": 4000}, {"steps": 400}, 4000),
+        ({"evaluation_rows": 10**9}, {"steps": 400}, 20_000),
+        ({}, {"tol": 1e-9, "max_steps": 400}, 20_000),
+    ],
+)
+def test_large_data_is_judged_on_a_sample_that_all_seeds_share(options, stop, judged):
+    seen = []
+
+    def loss(w, rows):
+        jax.debug.callback(lambda rows: seen.extend(rows.tolist()), rows)
+        return jnp.mean((w - rows / 20_000) ** 2)
+
+    samples = []
+    for seed in (0, 1):
+        seen.clear()
+        problem = objective(loss, 0.0, (np.arange(20_000.0),), batch_size=8, seed=seed, **options)
+        run = solve(problem, gd(0.01), **stop)
+        assert len(seen) == 401 * 8 + 2 * judged  # the callback keeps the start's batch alive
+        samples.append(np.array(seen[-judged:]))
+        assert run.value == pytest.approx(np.mean((run.x - samples[-1] / 20_000) ** 2))
+    assert_array_equal(*samples)
+    assert len(set(samples[0])) == judged
+    assert samples[0].mean() == pytest.approx(10_000, rel=0.02)
+
+
+@pytest.mark.promotes("optax")
+def test_a_wild_batch_that_the_run_survives_changes_no_path(monkeypatch):
+    """Clipping saves the run from the one huge row, at which its cheap check raises an alarm."""
+    y = np.r_[1e9, np.ones(999)]
+    problem = objective(lambda w, y: jnp.mean((w - y) ** 2), 0.0, (np.roll(y, 7),), batch_size=10)
+
+    def method(size):
+        return optax.chain(optax.clip(1.0), optax.sgd(size))
+
+    runs = sweep(problem, method, {"size": [0.01, 0.1]}, steps=300, keep_params=True)
+    w, wild = np.zeros(2), 0
+    for step in range(300):
+        key = jax.random.fold_in(jax.random.fold_in(jax.random.key(0), 0), step)
+        rows = np.roll(y, 7)[jax.random.randint(key, (10,), 0, 1000, jnp.int32)]
+        w, wild = w - [0.01, 0.1] * np.clip(2 * (w - rows.mean()), -1, 1), wild + (rows.max() > 1)
+    assert wild > 0
+    assert (runs.status == Status.COMPLETED).all()
+    assert_allclose(runs.x, w)

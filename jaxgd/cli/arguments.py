@@ -6,7 +6,7 @@ import textwrap
 from pathlib import Path
 from typing import Any
 
-from jaxgd.cli.methods import RACED, SWEPT
+from jaxgd.cli.methods import COMPARED, SWEPT
 
 
 class Exit(enum.IntEnum):
@@ -87,9 +87,9 @@ def _compare(commands: Any) -> None:
         "--methods",
         nargs="+",
         type=_name,
-        choices=RACED,
+        choices=COMPARED,
         metavar="NAME",
-        help=f"from {', '.join(RACED)} (default: all that suit the problem)",
+        help=f"from {', '.join(COMPARED)} (default: all that suit the problem)",
     )
     parser.add_argument("--kappa", type=float, help="with no FILE, of a quadratic (default: 1000)")
     _run_options(parser, "200,000, or fewer on a large problem")

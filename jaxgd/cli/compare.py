@@ -1,4 +1,4 @@
-"""`jaxgd compare`: race methods on one problem, and write a table and a figure."""
+"""`jaxgd compare`: time methods on one problem, and write a table and a figure."""
 
 import argparse
 import functools
@@ -13,8 +13,8 @@ from rich.table import Table
 import jaxgd
 from jaxgd import checks, plot
 from jaxgd.cli import problems
-from jaxgd.cli.methods import RACED
-from jaxgd.cli.session import Outcome, free_paths
+from jaxgd.cli.command import Outcome, free_paths
+from jaxgd.cli.methods import COMPARED
 from jaxgd.diagnosis import Diagnosis, wording
 from jaxgd.diagnosis.forecasts import affordable_steps
 from jaxgd.diagnosis.report import ruled_table
@@ -50,13 +50,13 @@ def _entrants(asked: list[str] | None, found: Diagnosis) -> dict[str, Any]:
     if found.forecasts:
         mu, L = found.forecasts[0].mu, found.forecasts[0].L
         offers |= {"curvature"} if found.accuracy == "estimate" else {"curvature", "quadratic"}
-    names = asked or [name for name, entrant in RACED.items() if entrant.needs in offers]
-    if not found.forecasts and (stuck := [n for n in names if RACED[n].needs not in offers]):
+    names = asked or [name for name, entrant in COMPARED.items() if entrant.needs in offers]
+    if not found.forecasts and (stuck := [n for n in names if COMPARED[n].needs not in offers]):
         raise ValueError(f"{stuck[0]} needs a minimiser, and none was found; see jaxgd diagnose")
-    return {name: RACED[name].build(mu, L) for name in names}
+    return {name: COMPARED[name].build(mu, L) for name in names}
 
 
-def _race(
+def _timed_run(
     name: str, problem: Any, method: Any, tol: float, max_steps: int
 ) -> tuple[_Result, jaxgd.Solution]:
     history = jaxgd.History("grad_norm", every=-(-max_steps // _MOST_STEPS))
@@ -90,7 +90,7 @@ def run(options: argparse.Namespace) -> Outcome:
     (picture,) = free_paths(options.out, "compare", ".png")
     results, runs = [], {}
     for name, method in methods.items():
-        result, runs[name] = _race(name, named.problem, method, tol, max_steps)
+        result, runs[name] = _timed_run(name, named.problem, method, tol, max_steps)
         results.append(result)
     results.sort(key=lambda r: (r.status != "converged", r.steps))
 

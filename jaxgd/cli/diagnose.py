@@ -6,7 +6,7 @@ from rich.console import RenderableType
 
 from jaxgd import checks
 from jaxgd.cli import problems
-from jaxgd.cli.session import Outcome
+from jaxgd.cli.command import Outcome
 from jaxgd.diagnosis import diagnose
 
 

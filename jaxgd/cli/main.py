@@ -13,8 +13,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = make_parser().parse_args(arguments)
     try:
         # Only now is JAX loaded, so help and usage errors come at once.
-        session = importlib.import_module("jaxgd.cli.session")
-        return session.run(importlib.import_module(f"jaxgd.cli.{options.command}").run, options)
+        command = importlib.import_module("jaxgd.cli.command")
+        return command.run(importlib.import_module(f"jaxgd.cli.{options.command}").run, options)
     except (ValueError, TypeError, OSError, MemoryError) as error:
         print(f"jaxgd {options.command}: {error}", file=sys.stderr)
         return Exit.BAD_INPUT

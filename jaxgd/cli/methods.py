@@ -6,25 +6,25 @@ from typing import Any, Literal, NamedTuple
 import jaxgd
 
 
-class Entrant(NamedTuple):
+class Candidate(NamedTuple):
     build: Callable[[float, float], Any]  # from the extreme eigenvalues μ and L
     needs: Literal["nothing", "curvature", "quadratic"] = "nothing"
 
 
-RACED = {
-    "gd": Entrant(lambda mu, L: jaxgd.tuned(jaxgd.gd, mu, L), "curvature"),
-    "backtracking": Entrant(lambda mu, L: jaxgd.gd(jaxgd.backtracking())),
-    "nesterov": Entrant(
+COMPARED = {
+    "gd": Candidate(lambda mu, L: jaxgd.tuned(jaxgd.gd, mu, L), "curvature"),
+    "backtracking": Candidate(lambda mu, L: jaxgd.gd(jaxgd.backtracking())),
+    "nesterov": Candidate(
         lambda mu, L: jaxgd.tuned(jaxgd.nesterov, mu, L, textbook=True), "curvature"
     ),
-    "heavy_ball": Entrant(lambda mu, L: jaxgd.tuned(jaxgd.heavy_ball, mu, L), "quadratic"),
-    "chebyshev": Entrant(lambda mu, L: jaxgd.chebyshev(mu, L), "quadratic"),
-    "fista": Entrant(lambda mu, L: jaxgd.fista()),
-    "cg": Entrant(lambda mu, L: jaxgd.cg(), "quadratic"),
-    "lbfgs": Entrant(lambda mu, L: jaxgd.lbfgs()),
-    "newton": Entrant(lambda mu, L: jaxgd.newton()),
+    "heavy_ball": Candidate(lambda mu, L: jaxgd.tuned(jaxgd.heavy_ball, mu, L), "quadratic"),
+    "chebyshev": Candidate(lambda mu, L: jaxgd.chebyshev(mu, L), "quadratic"),
+    "fista": Candidate(lambda mu, L: jaxgd.fista()),
+    "cg": Candidate(lambda mu, L: jaxgd.cg(), "quadratic"),
+    "lbfgs": Candidate(lambda mu, L: jaxgd.lbfgs()),
+    "newton": Candidate(lambda mu, L: jaxgd.newton()),
 }
-"""What `compare` races. A row here is all that a new method needs."""
+"""What `compare` runs. A row here is all that a new method needs."""
 
 SWEPT = {"gd": "Gradient descent", "heavy_ball": "Heavy ball", "nesterov": "Nesterov"}
 """The constructors that `sweep` offers, and their titles."""

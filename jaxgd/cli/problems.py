@@ -15,7 +15,7 @@ import pandas as pd
 from jaxgd import checks
 from jaxgd.cli.arrays import System, read_matrix_market, read_npz
 from jaxgd.cli.tables import Table, read_table
-from jaxgd.diagnosis.examine import model_name
+from jaxgd.diagnosis.api import model_name
 from jaxgd.diagnosis.wording import counted, printable
 from jaxgd.problems.base import Problem
 from jaxgd.problems.data import real_matrix

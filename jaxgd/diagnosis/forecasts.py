@@ -1,4 +1,4 @@
-"""How many steps each method will take, the code that runs it, and the run that confirms it."""
+"""How many steps each method will take in each set of variables, and the run that confirms it."""
 
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -9,18 +9,57 @@ from jax import Array
 from jax.tree_util import Partial
 
 from jaxgd import trees
-from jaxgd.diagnosis.routes import Route
-from jaxgd.diagnosis.survey import standardized
+from jaxgd.diagnosis.curvature import Curvature, standardized
 from jaxgd.diagnosis.wording import rounded
-from jaxgd.methods.chebyshev import chebyshev
 from jaxgd.methods.gradient import gd
 from jaxgd.methods.modifiers import preconditioned
-from jaxgd.methods.momentum import heavy_ball, nesterov
+from jaxgd.methods.momentum import chebyshev, heavy_ball, nesterov
 from jaxgd.problems.base import Problem
 from jaxgd.solver.options import DEFAULT_MAX_STEPS
 from jaxgd.solver.solve import solve
 from jaxgd.status import Status
 from jaxgd.theory import forecast_steps, predict_rate, tuned
+
+
+class Reparametrisation(NamedTuple):
+    """Descent on the problem, standardized if so named, in its variables divided by `scales`."""
+
+    name: Literal["as given", "standardized", "Jacobi"]
+    scales: np.ndarray
+    eigenvalues: np.ndarray  # at the solution, increasing, less the flat directions
+    L: float  # the greatest curvature, at the start or at the solution
+    modal_errors: np.ndarray | None = None  # of the start, along each eigenvector
+    error: np.ndarray | None = None  # the start less the nearest minimiser
+
+    @property
+    def mu(self) -> float:
+        return float(self.eigenvalues[0])
+
+
+def reparametrisations(found: Curvature, unknowns: int) -> Iterator[Reparametrisation]:
+    """As given first. There are none without a minimum to go to."""
+    ones, start, local = np.ones(unknowns), found.start, found.local
+    if start is None and found.obstacle is None and found.eigenvalues[0] > 0:
+        yield Reparametrisation("as given", ones, found.eigenvalues, float(found.eigenvalues[-1]))
+    if start is None or local is None or not local.root.rank:
+        return
+
+    def variables(name: Any, scales: np.ndarray, basis: np.ndarray) -> Reparametrisation:
+        left, values, right = local.root.in_basis(basis).decomposed()
+        errors = local.residual @ left / values
+        L = float(max(values[0] ** 2, start.in_basis(basis).eigenvalues()[-1]))
+        return Reparametrisation(
+            name, scales, values[::-1] ** 2, L, errors[::-1], scales * (errors @ right)
+        )
+
+    yield variables("as given", ones, np.diag(ones))
+    if found.basis is not None:
+        yield variables("standardized", ones, found.basis)
+    if found.eigenvalues[0] >= 0 and start.rank:  # else the diagonal at the start is no guide
+        sizes = np.linalg.norm(start.matrix, axis=0)
+        scales = 1 / np.where(sizes > 0, sizes, sizes.max())
+        yield variables("Jacobi", scales, np.diag(scales))
+
 
 Accuracy: TypeAlias = Literal["exact", "bound", "estimate"]
 
@@ -64,27 +103,37 @@ def affordable_steps(problem: Problem) -> int:
 
 
 def forecasts(
-    problem: Problem, route: Route, accuracy: Accuracy, tol: float, verify: bool
+    problem: Problem, variables: Reparametrisation, accuracy: Accuracy, tol: float, verify: bool
 ) -> Iterator[Forecast]:
-    if verify and route.name == "standardized":
+    if verify and variables.name == "standardized":
         problem = standardized(problem)[0]
-    if verify and route.error is None:
-        route = route._replace(error=np.asarray(problem.x0 - solve(problem).x))
+    if verify and variables.error is None:
+        variables = variables._replace(error=np.asarray(problem.x0 - solve(problem).x))
     methods = _FOR_OTHERS if accuracy == "estimate" else _FOR_QUADRATICS
     for name, (constructor, options) in methods.items():
-        method = tuned(constructor, route.mu, route.L, **options)
+        method = tuned(constructor, variables.mu, variables.L, **options)
         with jax.enable_x64(True):
-            predicted = float(forecast_steps(method, route.eigenvalues, tol, route.modal_errors))
-        code = _code(route, name, options, float(predict_rate(method, route.eigenvalues)))
+            predicted = float(
+                forecast_steps(method, variables.eigenvalues, tol, variables.modal_errors)
+            )
+        code = _code(variables, name, options, float(predict_rate(method, variables.eigenvalues)))
         measured = agrees = None
         if verify and predicted <= affordable_steps(problem):
             budget = (10 if accuracy == "estimate" else 2) * int(predicted) + 100
-            measured = _measure(problem, route, method, tol, budget)
+            measured = _measure(problem, variables, method, tol, budget)
             excess = measured - predicted if accuracy == "bound" else abs(measured - predicted)
             agrees = None if accuracy == "estimate" else excess <= 1 + _SLACK * predicted
-        kappa = route.L / route.mu
+        kappa = variables.L / variables.mu
         yield Forecast(
-            route.name, name, route.mu, route.L, kappa, predicted, code, measured, agrees
+            variables.name,
+            name,
+            variables.mu,
+            variables.L,
+            kappa,
+            predicted,
+            code,
+            measured,
+            agrees,
         )
 
 
@@ -92,10 +141,12 @@ def _distance(minimiser: Any, weights: Any, x: Any) -> Array:
     return trees.norm((x - minimiser) * weights)
 
 
-def _measure(problem: Problem, route: Route, method: Any, tol: float, budget: int) -> float:
-    """Every route is run as a preconditioned one, so that each method compiles once."""
+def _measure(
+    problem: Problem, variables: Reparametrisation, method: Any, tol: float, budget: int
+) -> float:
+    """A change of variables is run as a preconditioner, so that each method compiles once."""
     start = np.asarray(problem.x0)
-    minimiser, scales = (v.astype(start.dtype) for v in (start - route.error, route.scales))
+    minimiser, scales = (v.astype(start.dtype) for v in (start - variables.error, variables.scales))
     solution = solve(
         problem,
         preconditioned(method, scales**2),
@@ -106,16 +157,16 @@ def _measure(problem: Problem, route: Route, method: Any, tol: float, budget: in
     return float(solution.steps) if solution.status == Status.CONVERGED else np.inf
 
 
-def _code(route: Route, name: str, options: dict[str, Any], rate: float) -> str:
+def _code(variables: Reparametrisation, name: str, options: dict[str, Any], rate: float) -> str:
     # Rounded outwards: an L that is a little too small would diverge.
-    mu, L = rounded(route.mu, 3), rounded(route.L, 3, up=True)
+    mu, L = rounded(variables.mu, 3), rounded(variables.L, 3, up=True)
     settings = "".join(f", {key}={value}" for key, value in options.items())
     method = f"jaxgd.tuned(jaxgd.{name}, {mu:g}, {L:g}{settings})"
     if name == "chebyshev":
         method = f"jaxgd.chebyshev({mu:g}, {L:g})"
-    if route.name == "Jacobi":
+    if variables.name == "Jacobi":
         method = f'jaxgd.preconditioned({method}, "jacobi")'
-    problem = "jaxgd.standardize(problem)" if route.name == "standardized" else "problem"
+    problem = "jaxgd.standardize(problem)" if variables.name == "standardized" else "problem"
     needed = min(50 / max(1 - rate, 1e-9), 2e9)  # twenty digits' worth
     budget = f", max_steps={rounded(needed, 1, up=True):_.0f}"
     return f"jaxgd.solve({problem}, {method}{budget * (needed > DEFAULT_MAX_STEPS)})"

@@ -47,7 +47,7 @@ class Diagnosis:
         accuracy: of the forecasts: "exact" on a quadratic, a "bound" on a large one, and
             otherwise an "estimate".
         forecasts: one for each method and set of variables; none if there is no minimiser.
-        code: the line to run: the fastest forecast, or the default solver if all are hopeless.
+        code: the line to run: the fastest forecast, or the default solver if none is practical.
             It never changes the model.
         verify: whether the forecasts were run.
     """

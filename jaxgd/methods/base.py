@@ -7,6 +7,7 @@ import equinox as eqx
 import optax
 from jax import Array
 
+from jaxgd import trees
 from jaxgd.oracle import Evaluation, Oracle
 from jaxgd.penalties import Penalty
 from jaxgd.preconditioners import Preconditioner
@@ -41,6 +42,14 @@ class Step(NamedTuple):
     failed: Array | None = None
     evaluation: Evaluation | None = None
     trials: Trials | None = None
+
+    def applied_to(self, x: Params) -> tuple[Params, Params]:
+        """The next x, and the change that leads to it before it is rounded into x."""
+        if self.point is None:
+            change = trees.cast_like(self.increment, x)
+            return optax.tree.add(x, change), change
+        point = trees.cast_like(self.point, x)
+        return point, optax.tree.sub(point, x)
 
 
 class Recurrence(NamedTuple):
@@ -124,6 +133,16 @@ class Method(eqx.Module):
     @abc.abstractmethod
     def step(self, x: Params, state: Any, oracle: Oracle) -> Step:
         """One update."""
+
+    def checked_step(self, x: Params, state: Any, oracle: Oracle) -> Step:
+        """`step`, with a clear error if it returns the wrong thing."""
+        step = self.step(x, state, oracle)
+        if not isinstance(step, Step) or (step.increment is None) == (step.point is None):
+            raise TypeError(
+                f"{type(self).__name__}.step must return a jaxgd.Step "
+                "with either an increment or a point"
+            )
+        return step
 
     def recurrence(self) -> Recurrence | None:
         """The closed form, if there is one.

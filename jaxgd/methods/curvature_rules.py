@@ -11,8 +11,7 @@ from jax import Array, lax
 from jaxgd import checks, trees
 from jaxgd.methods.base import Trials
 from jaxgd.methods.line_search import optional_size, value_noise
-from jaxgd.methods.paths import Path, Ray
-from jaxgd.methods.step_rules import Choice, StepRule
+from jaxgd.methods.step_rules import Choice, Path, Ray, StepRule
 from jaxgd.oracle import Evaluation
 from jaxgd.trees import Params, Scalar
 
@@ -30,7 +29,7 @@ def _no_step(x: Params, past: Array) -> LastStep:
 
 
 def _gradient_ray(path: Path, name: str) -> Ray:
-    if not isinstance(path, Ray) or path.direction is not path.oracle.grad:
+    if not isinstance(path, Ray) or not path.along_gradient:
         raise ValueError(f"{name} measures the curvature along gradient steps: use it with gd")
     return path
 
@@ -110,8 +109,10 @@ class BarzilaiBorwein(StepRule):
         def height(x: Params, value: Array) -> Array:
             return oracle.real(value) + oracle.real(oracle.penalty(x) if oracle.penalty else 0)
 
-        bend = trees.dot(state.change, optax.tree.sub(ray.direction, state.grad))
-        size = jnp.where(bend > 0, trees.dot(state.change, state.change) / bend, 4 * state.size)
+        curvature = trees.dot(state.change, optax.tree.sub(ray.direction, state.grad))
+        size = jnp.where(
+            curvature > 0, trees.dot(state.change, state.change) / curvature, 4 * state.size
+        )
         size = jnp.where((size > 0) & (size < jnp.inf), size, _probing_size(ray))
         values = jnp.append(state.past[1:], height(ray.x, here.value))
         ceiling = values.max() + value_noise(oracle)

@@ -12,8 +12,7 @@ from jax import Array
 from jaxgd import trees
 from jaxgd.methods.base import Method, Step, Trials
 from jaxgd.methods.line_search import Backtracking
-from jaxgd.methods.paths import Ray
-from jaxgd.methods.step_rules import StepSize, as_step_size, rule
+from jaxgd.methods.step_rules import Ray, StepSize, as_step_size, rule
 from jaxgd.oracle import Evaluation, Oracle
 from jaxgd.trees import Params
 
@@ -75,9 +74,8 @@ class Fista(Method):
         inside = jnp.isfinite(there.value) & jnp.isfinite(trees.max_abs(there.grad))
         y, there = trees.where(inside, (y, there), (x, here))
 
-        ray = Ray(
-            y, there.grad, dataclasses.replace(oracle, grad=there.grad, known_value=there.value)
-        )
+        at_y = dataclasses.replace(oracle, grad=there.grad, known_value=there.value)
+        ray = Ray(y, there.grad, at_y, along_gradient=True)
         choice = rule(self.step_size).choose(ray, state.step_size)
         point, change = ray.trial(choice.size)
         turned = self.restart & (trees.dot(change, optax.tree.sub(point, x)) < 0)

@@ -5,8 +5,7 @@ from typing import Any, ClassVar, Self
 import equinox as eqx
 
 from jaxgd.methods.base import Method, Recurrence, Step
-from jaxgd.methods.paths import Ray
-from jaxgd.methods.step_rules import StepSize, as_step_size, is_constant, rule
+from jaxgd.methods.step_rules import Ray, StepSize, as_step_size, is_constant, rule
 from jaxgd.oracle import Oracle
 from jaxgd.trees import Params, Scalar
 
@@ -35,7 +34,7 @@ class GradientDescent(Method):
         return rule(self.step_size).init(x)
 
     def step(self, x: Params, state: Any, oracle: Oracle) -> Step:
-        ray = Ray(x, oracle.grad, oracle)
+        ray = Ray(x, oracle.grad, oracle, along_gradient=True)
         choice = rule(self.step_size).choose(ray, state)
         return choice.along(ray, choice.state)
 

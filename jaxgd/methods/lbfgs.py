@@ -11,12 +11,38 @@ from jax import Array
 from jaxgd import checks, penalties, sets, trees
 from jaxgd.methods import secants
 from jaxgd.methods.base import Method, Step
-from jaxgd.methods.paths import Ray
-from jaxgd.methods.patience import Patience
-from jaxgd.methods.step_rules import StepSize, as_step_size, rule
-from jaxgd.methods.wolfe import Wolfe
+from jaxgd.methods.line_search import Wolfe
+from jaxgd.methods.step_rules import Ray, StepSize, as_step_size, rule
 from jaxgd.oracle import Evaluation, Function, Oracle
 from jaxgd.trees import Params
+
+_LEAST_WAIT = 30
+
+
+class Patience(NamedTuple):
+    """Notices the rounding floor, where steps are noise that may stay far above an ulp of x."""
+
+    lows: Array  # the least value and the least gradient norm so far
+    steps: Array
+    record: Array  # the step that last lowered either
+
+    @classmethod
+    def start(cls, dtype: Any) -> "Patience":
+        return cls(jnp.full(2, jnp.inf, dtype), jnp.int32(0), jnp.int32(0))
+
+    def after(self, value: Array | None, grad_norm: Array) -> "Patience":
+        now = jnp.stack(
+            [jnp.asarray(jnp.inf if value is None else value, grad_norm.dtype), grad_norm]
+        )
+        record = jnp.where(
+            (now[0] < self.lows[0]) | (now[1] < self.lows[1]), self.steps, self.record
+        )
+        return Patience(jnp.minimum(now, self.lows), self.steps + 1, record)
+
+    @property
+    def has_ended(self) -> Array:
+        """A slow run sets records seldom, so the patience grows with the run."""
+        return self.steps - self.record > _LEAST_WAIT + self.record // 2
 
 
 class LBFGSState(NamedTuple):
@@ -71,7 +97,7 @@ class LBFGS(Method):
         grad, pull = trees.flat(oracle.grad), trees.flat(local.grad)
         s, y, free = flat - state.x, grad - state.grad, state.free
         if isinstance(oracle.penalty, penalties.ElasticNet):
-            y += trees.flat(oracle.penalty.bend(unravel(s)))
+            y += trees.flat(oracle.penalty.hvp(unravel(s)))
         if isinstance(box, sets.Box):
             y = jnp.where(free | (s != 0), y, 0)
             length = trees.max_abs(box.stationarity(x, local.grad))

@@ -18,8 +18,7 @@ from jax import Array
 
 from jaxgd import checks, trees
 from jaxgd.methods.base import Method, Step
-from jaxgd.methods.paths import Path
-from jaxgd.methods.step_rules import Polyak, StepSize, as_step_size, rule
+from jaxgd.methods.step_rules import Path, Polyak, StepSize, as_step_size, rule
 from jaxgd.oracle import Oracle
 from jaxgd.sets import Separable
 from jaxgd.trees import Params, Scalar

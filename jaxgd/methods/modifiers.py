@@ -65,10 +65,6 @@ class _Modifier(Method):
             )
 
 
-def _landing(x: Params, step: Step) -> Params:
-    return optax.tree.add(x, step.increment) if step.point is None else step.point
-
-
 class Projected(_Modifier):
     """A method kept inside a convex set: x⁺ = P(x − αg), from P(x₀).
 
@@ -117,7 +113,7 @@ class Projected(_Modifier):
         if self.method.projects or self.method.active_set:
             return step
         return step._replace(
-            increment=None, point=self.constraint(_landing(x, step)), evaluation=None
+            increment=None, point=self.constraint(step.applied_to(x)[0]), evaluation=None
         )
 
 
@@ -255,7 +251,7 @@ class Averaged(_Modifier):
         share = 1 / count.astype(trees.real_dtype(x))
         return Step(
             increment=trees.scale(share, optax.tree.sub(iterate, x)),
-            state=AveragedState(_landing(iterate, step), count, step.state),
+            state=AveragedState(step.applied_to(iterate)[0], count, step.state),
             failed=step.failed,
             trials=jax.tree.map(lambda n: n + 1, step.trials or Trials()),
         )

@@ -1,18 +1,21 @@
-"""Damped Newton."""
+"""Newton's method, with a new Hessian at every step or only now and then."""
 
+from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
-from jax import Array
+import jax.scipy.linalg
+from jax import Array, lax
 
-from jaxgd import trees
+from jaxgd import checks, trees
 from jaxgd.methods.base import Method, Step
-from jaxgd.methods.line_search import Backtracking, value_noise
-from jaxgd.methods.paths import Ray
-from jaxgd.methods.step_rules import StepSize, as_step_size, rule
+from jaxgd.methods.lbfgs import Patience
+from jaxgd.methods.line_search import Backtracking, Wolfe, value_noise
+from jaxgd.methods.secants import bfgs_update
+from jaxgd.methods.step_rules import Ray, StepSize, as_step_size, rule
 from jaxgd.oracle import Oracle
-from jaxgd.trees import Params
+from jaxgd.trees import Params, matmul
 
 
 class NewtonState(NamedTuple):
@@ -62,3 +65,78 @@ class Newton(Method):
 
 
 newton = Newton
+
+
+class LaggedState(NamedTuple):
+    x: Array  # the last point and its gradient, flat
+    grad: Array
+    inverse: Array
+    due: Array  # the step that takes the next Hessian
+    patience: Patience
+    step_size: Any
+
+
+class LaggedNewton(Method):
+    """BFGS whose matrix is replaced by the inverse Hessian now and then, ever more seldom.
+
+    It is for convex functions of up to a few hundred unknowns. The updates mend what a Hessian
+    gets wrong, so one in single precision will do.
+
+    Attributes:
+        lag: the step that takes the first Hessian; the others are at twice the last, plus one.
+        step_size: a rule, which starts from its `initial` at every step.
+
+    >>> import jaxgd
+    >>> print(jaxgd.solve(jaxgd.quadratic([2, 5], [4, -5]), jaxgd.lagged_newton()).x.round(3))
+    [ 2. -1.]
+    """
+
+    lag: int = eqx.field(
+        default=2, static=True, converter=partial(checks.whole_number, "lag", least=0)
+    )
+    step_size: StepSize = eqx.field(
+        default_factory=lambda: Wolfe(curvature=0.5), converter=as_step_size
+    )
+
+    has_linear_rate: ClassVar[bool] = False
+    own_geometry: ClassVar[bool] = True
+
+    def init(self, x: Params, oracle: Oracle) -> LaggedState:
+        flat, sizes = trees.flat(x), rule(self.step_size).init(x)
+        identity, patience = jnp.eye(flat.size, dtype=flat.dtype), Patience.start(flat.dtype)
+        return LaggedState(
+            flat, jnp.zeros_like(flat), identity, jnp.int32(self.lag), patience, sizes
+        )
+
+    def step(self, x: Params, state: LaggedState, oracle: Oracle) -> Step:
+        flat, unravel = trees.ravel_real(x)
+        grad, sizes = trees.flat(oracle.grad), rule(self.step_size)
+        fresh = state.patience.steps == state.due
+        inverse = lax.cond(
+            fresh,
+            lambda: _inverse(oracle.function.rough_hessian(x), state.inverse),
+            lambda: bfgs_update(state.inverse, flat - state.x, grad - state.grad),
+        )
+        ray = Ray(x, unravel(matmul(inverse, grad)), oracle, demand=1e-4)
+        choice = sizes.choose(ray, sizes.init(x) if sizes.adaptive else state.step_size)
+        patience = state.patience.after(oracle.known_value, trees.max_abs(grad))
+        # A failed search may be the fault of the updates, so it is tried once more without.
+        lost = jnp.asarray(False) if choice.failed is None else choice.failed
+        due = jnp.where(lost, patience.steps, jnp.where(fresh, 2 * state.due + 1, state.due))
+        choice = choice._replace(failed=(lost & fresh) | patience.has_ended)
+        return choice.along(ray, LaggedState(flat, grad, inverse, due, patience, choice.state))
+
+
+def _inverse(hessian: Array, fallback: Array) -> Array:
+    """After scaling, and a shift that outweighs rounding. `fallback` if it is not definite."""
+    diagonal, identity = jnp.diag(hessian), jnp.eye(len(hessian), dtype=hessian.dtype)
+    scales = jnp.where(diagonal > 0, diagonal, diagonal.max()) ** -0.5
+    shift = 8 * len(hessian) ** 0.5 * trees.epsilon(hessian)
+    scaled = scales[:, None] * hessian * scales[None, :] + shift * identity
+    factor = lax.linalg.cholesky(scaled, symmetrize_input=False)
+    root = jax.scipy.linalg.solve_triangular(factor, jnp.diag(scales), lower=True)
+    root = root.astype(fallback.dtype)
+    return jnp.where(jnp.isfinite(root[-1, -1]), matmul(root.T, root), fallback)
+
+
+lagged_newton = LaggedNewton

@@ -95,7 +95,7 @@ def to_optax(method: Method) -> optax.GradientTransformationExtraArgs:
         step = method.step(_floats(x), state, Oracle(grad, value, function))
         if step.point is not None and params is None:
             raise ValueError("this method needs the parameters: call update(grads, state, params)")
-        increment = step.increment if step.point is None else optax.tree.sub(step.point, x)
+        increment = step.increment if step.point is None else step.applied_to(_floats(x))[1]
         return _with_zeros(increment, updates), step.state
 
     return optax.GradientTransformationExtraArgs(init, update)  # type: ignore[arg-type]
@@ -104,15 +104,15 @@ def to_optax(method: Method) -> optax.GradientTransformationExtraArgs:
 class FromOptax(Method):
     """Any optax transformation, run as a method."""
 
-    transformation: optax.GradientTransformation = eqx.field(static=True)
+    init_fn: Callable[..., Any] = eqx.field(converter=trees.as_pytree)
+    update_fn: Callable[..., Any] = eqx.field(converter=trees.as_pytree)
 
     def init(self, x: Params, oracle: Oracle) -> Any:
-        return self.transformation.init(x)
+        return self.init_fn(x)
 
     def step(self, x: Params, state: Any, oracle: Oracle) -> Step:
-        update = optax.with_extra_args_support(self.transformation).update
         extra = {"value": oracle.value, "grad": oracle.grad, "value_fn": oracle.function.value}
-        return Step(*update(oracle.grad, state, x, **extra))
+        return Step(*self.update_fn(oracle.grad, state, x, **extra))
 
 
 def is_method(candidate: object) -> bool:
@@ -129,4 +129,6 @@ def as_method(method: Any) -> Method:
         )
     if isinstance(method, optax.MultiSteps):
         method = optax.GradientTransformationExtraArgs(method.init, method.update)
-    return method if isinstance(method, Method) else FromOptax(method)
+    if isinstance(method, Method):
+        return method
+    return FromOptax(*optax.with_extra_args_support(method))

@@ -42,7 +42,7 @@ class Secants(NamedTuple):
     steps: Array
     changes: Array
     inverse: Array  # R⁻¹; zero in the row and column of an empty slot
-    bends: Array  # the diagonal of R
+    curvatures: Array  # the diagonal of R
     multiple: Array  # zero until there is a gradient to set it by
     diagonal: Array
     advantage: Array  # a running mean of the log of how much better the diagonal fits
@@ -56,7 +56,7 @@ class Secants(NamedTuple):
         """H·grad."""
         first = _along(self.inverse, _along(self.steps, grad))
         middle = self.guess * (grad - _mix(first, self.changes))
-        missing = self.bends * first - _along(self.changes, middle)
+        missing = self.curvatures * first - _along(self.changes, middle)
         return middle + _mix(_mix(missing, self.inverse), self.steps)
 
     def updated(self, s: Array, y: Array, grad_size: Array) -> "Secants":
@@ -64,31 +64,33 @@ class Secants(NamedTuple):
         diagonal = jnp.where(self.pairs > 0, self.diagonal, self.multiple)
         gained, spent = diagonal * y * y, s * s / diagonal
         terms = [s * y, gained, spent, self.multiple * y * y, s * s / self.multiple]
-        bend, gain, cost, plain_gain, plain_cost = jnp.stack(terms).sum(axis=1)
+        curvature, gain, cost, plain_gain, plain_cost = jnp.stack(terms).sum(axis=1)
         advantage = jnp.log(plain_gain / gain * (plain_cost / cost))
-        good = (bend > 0) & jnp.isfinite(advantage + 1 / bend)
+        good = (curvature > 0) & jnp.isfinite(advantage + 1 / curvature)
         # The diagonal of a BFGS update, after rescaling to fit the pair.
-        fitted = diagonal * bend / (gain * jnp.maximum(1 - spent / cost, trees.epsilon(s)) + gained)
+        fitted = (
+            diagonal * curvature / (gain * jnp.maximum(1 - spent / cost, trees.epsilon(s)) + gained)
+        )
         # An entry that never moves has nothing to stop its share from drifting out of range.
-        fitting, leeway = self.multiple * (bend / plain_gain), trees.epsilon(s) ** -1.5
+        fitting, leeway = self.multiple * (curvature / plain_gain), trees.epsilon(s) ** -1.5
         fitted = jnp.clip(fitted, fitting / leeway, fitting * leeway)
         multiple = jnp.where(
             self.multiple > 0, self.multiple, 1 / jnp.where(grad_size > 0, grad_size, 1)
         )
 
-        slot = lax.rem(self.pairs, jnp.int32(len(self.bends)))
-        new = jnp.arange(len(self.bends), dtype=slot.dtype) == slot
+        slot = lax.rem(self.pairs, jnp.int32(len(self.curvatures)))
+        new = jnp.arange(len(self.curvatures), dtype=slot.dtype) == slot
         steps, changes = (
             _put(rows, jnp.where(good, row, 0), slot)
             for rows, row in ((self.steps, s), (self.changes, y))
         )
         kept = jnp.where(new[:, None] | new[None, :], 0, self.inverse)
-        column = jnp.where(new, 1, -_along(kept, _along(steps, y))) / bend
+        column = jnp.where(new, 1, -_along(kept, _along(steps, y))) / curvature
         return Secants(
             steps,
             changes,
             jnp.where(good & new[None, :], column[:, None], kept),
-            jnp.where(good & new, bend, self.bends),
+            jnp.where(good & new, curvature, self.curvatures),
             jnp.where(good, fitting, multiple),
             jnp.where(good, fitted, diagonal),
             jnp.where(good, 0.9 * self.advantage + 0.1 * advantage, self.advantage),
@@ -109,9 +111,9 @@ class Secants(NamedTuple):
 
 def bfgs_update(inverse: Array, s: Array, y: Array) -> Array:
     """The inverse Hessian changed to take y to s, if their curvature is positive."""
-    bend, guess = jnp.sum(s * y), _along(inverse, y)
-    half = ((1 + jnp.sum(y * guess) / bend) / 2 * s - guess) / bend
-    half = jnp.where((bend > 0) & jnp.isfinite(half), half, 0)
+    curvature, guess = jnp.sum(s * y), _along(inverse, y)
+    half = ((1 + jnp.sum(y * guess) / curvature) / 2 * s - guess) / curvature
+    half = jnp.where((curvature > 0) & jnp.isfinite(half), half, 0)
     return inverse + jnp.outer(half, s) + jnp.outer(s, half)
 
 

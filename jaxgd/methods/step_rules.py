@@ -1,20 +1,79 @@
-"""What `step_size` may be, and the rules that need no search."""
+"""What `step_size` may be, and the rules that need no search.
+
+A method offers a path, which says where a step of each size would lead, and a step rule picks the
+size. So each rule is written once for plain, projected and mirror steps.
+"""
 
 import abc
 import dataclasses
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
 
-from jaxgd import checks, trees
+from jaxgd import checks, tracing, trees
 from jaxgd.methods.base import Step, Trials
-from jaxgd.methods.paths import Path, Ray
-from jaxgd.oracle import Evaluation
+from jaxgd.oracle import Evaluation, Oracle
 from jaxgd.trees import Params, Scalar
+
+
+class Path(abc.ABC):
+    oracle: Oracle
+
+    @abc.abstractmethod
+    def trial(self, size: Scalar) -> tuple[Params, Params]:
+        """The point that this step size gives, and the change that leads to it."""
+
+    @abc.abstractmethod
+    def allowance(self, size: Array, change: Params) -> Array:
+        """By how much f may exceed its linear model there: D(x⁺, x)/α in the method's geometry."""
+
+    @abc.abstractmethod
+    def polyak_size(self, gap: Array) -> Array:
+        """The step size that suits a convex function this far above its minimum."""
+
+
+@dataclass(frozen=True)
+class Ray(Path):
+    """x − α·direction, followed by the oracle's projection or prox.
+
+    Attributes:
+        demand: the share of the decrease of the linear model that a step must achieve.
+        along_gradient: the direction is `oracle.grad`.
+    """
+
+    x: Params
+    direction: Params
+    oracle: Oracle
+    demand: float = 0.5
+    along_gradient: bool = False
+
+    def trial(self, size: Scalar) -> tuple[Params, Params]:
+        change = trees.scale(-size, self.direction)
+        if self.x is None:  # optax's `update` was given no parameters
+            return None, change
+        point = optax.tree.add(self.x, change)
+        if not self.oracle.is_restricted:
+            return point, change
+        point = self.oracle.prox(point, size)
+        return point, optax.tree.sub(point, self.x)
+
+    def allowance(self, size: Array, change: Params) -> Array:
+        plain = self.along_gradient and self.oracle.unconditioned_grad is None
+        if plain and self.oracle.is_restricted:
+            return trees.dot(change, change) / (2 * size)
+        return (self.demand - 1) * trees.dot(self.oracle.true_grad, change)
+
+    def polyak_size(self, gap: Array) -> Array:
+        if self.oracle.penalty is not None:
+            raise ValueError("polyak takes no penalty: use backtracking()")
+        slope = trees.dot(self.oracle.true_grad, self.direction)
+        return jnp.where(slope > 0, gap / slope, 0)
 
 
 class Choice(NamedTuple):
@@ -73,7 +132,7 @@ class Constant(StepRule):
 
 
 class Schedule(StepRule):
-    at: optax.Schedule = eqx.field(static=True)
+    at: optax.Schedule = eqx.field(converter=trees.as_pytree)
 
     adaptive: ClassVar[bool] = False
 
@@ -82,6 +141,9 @@ class Schedule(StepRule):
 
     def choose(self, path: Path, state: Array) -> Choice:
         return Choice(self.at(state), optax.safe_increment(state))
+
+    def traced(self, x: Params) -> "Schedule":
+        return Schedule(tracing.trace(self.at, jax.ShapeDtypeStruct((), jnp.int32)))
 
 
 def as_step_size(step_size: Any) -> StepSize:

@@ -4,8 +4,7 @@ The colours are safe for colour-blind readers, and a run that did not converge i
 like one that did.
 """
 
-from jaxgd.plot.runs import convergence, modes, paths
-from jaxgd.plot.spectra import spectrum
+from jaxgd.plot.runs import convergence, modes, paths, spectrum
 from jaxgd.plot.sweeps import phase_diagram, rates
 
 __all__ = ["convergence", "modes", "paths", "phase_diagram", "rates", "spectrum"]

@@ -13,7 +13,7 @@ from matplotlib.patheffects import withStroke
 
 from jaxgd.plot import style
 from jaxgd.status import Status
-from jaxgd.tuning import landmarks
+from jaxgd.tuning.landmarks import landmarks
 
 _LABELS = {"step_size": "step size α", "kappa": "condition number κ", "momentum": "momentum β"}
 _MOST_CURVES = 4

@@ -101,6 +101,31 @@ class Problem(Function):
         """`correction(wanted)` gives the Newton correction at x, at no cost unless `wanted`."""
         raise NotImplementedError
 
+    @property
+    def is_deterministic(self) -> bool:
+        """False if the value depends on random keys, so that no gradient can show a minimiser."""
+        return True
+
+    @property
+    def model_state(self) -> Any:
+        """What a model carries along without its being optimised, if anything."""
+        return None
+
+    def for_step(self, step: Array) -> "Problem":
+        """The function that this step sees."""
+        return self
+
+    def sampled_for(self, steps: Any) -> Self:
+        """The problem as a run of so many steps is judged on it."""
+        return self
+
+    def traced(self, x: Params = None) -> "Problem":
+        """The same problem with the user's functions traced, for `params` like x or the start.
+
+        It does not `restore` the parts of x that are not optimised.
+        """
+        return self
+
     def starting_at(self, x0: Params) -> Self:
         """The same problem with another start."""
         return dataclasses.replace(self, x0=x0, start_given=True)

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from jaxgd import checks, trees
+from jaxgd.problems.base import Problem
 from jaxgd.problems.pytree import Objective, as_point, as_start
 from jaxgd.problems.training import Training, as_seed
 from jaxgd.trees import Params
@@ -23,6 +24,7 @@ def objective(
     takes_key: bool = False,
     state: Any = None,
     seed: int = 0,
+    evaluation_rows: int | None = None,
 ) -> Objective:
     """The problem of minimising `fn(x, *args)` from `x0`.
 
@@ -40,6 +42,8 @@ def objective(
         state: what a model carries along without its being optimised, such as the statistics of
             batch norm. `fn` is also passed `state=`, and returns `(value, next_state)`.
         seed: with the number of the step, it alone decides the rows and the key.
+        evaluation_rows: on how many rows a run on minibatches is judged. By default, on as many
+            as cost little beside its steps.
 
     >>> import jaxgd
     >>> problem = jaxgd.objective(lambda p, t: (p["w"] - t) ** 2, {"w": 0.0}, args=(3.0,))
@@ -60,7 +64,23 @@ def objective(
         if checks.is_traced(batch_size):
             raise TypeError("batch_size sets a shape: in a grid, write it as integers")
         batch_size = checks.whole_number("batch_size", batch_size, 1)
-    return Training(*parts, as_seed(seed), state, batch_size, bool(takes_key), minimiser=minimiser)
+    if evaluation_rows is not None:
+        evaluation_rows = checks.size("evaluation_rows", evaluation_rows)
+    options = batch_size, bool(takes_key), evaluation_rows
+    return Training(*parts, as_seed(seed), state, *options, minimiser=minimiser)
+
+
+def as_problem(problem: Any, x0: Params, has_aux: bool = False, name: str = "x0") -> Problem:
+    """A problem, or a plain function, with the start that the argument `name` gives."""
+    if isinstance(problem, Problem):
+        if has_aux:
+            raise TypeError("has_aux is for a plain function: pass it to jaxgd.objective instead")
+        return problem if x0 is None else problem.starting_at(x0)
+    if not callable(problem):
+        raise TypeError(f"problem must be a jaxgd problem or a function, not {problem!r}")
+    if x0 is None:
+        raise TypeError(f"{name} is needed when problem is a plain function")
+    return objective(problem, x0, has_aux=has_aux)
 
 
 def _as_data(leaf: Any) -> Any:

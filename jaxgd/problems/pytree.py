@@ -8,9 +8,11 @@ from typing import Any, Self
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import optax
 from jax import Array
 
-from jaxgd import trees
+from jaxgd import tracing, trees
+from jaxgd.oracle import Evaluation
 from jaxgd.problems.base import Problem
 from jaxgd.trees import Params
 
@@ -40,6 +42,10 @@ class Objective(Problem):
         value = jnp.reshape(value, ())
         return value if jnp.issubdtype(value.dtype, jnp.floating) else value.astype(float), aux
 
+    def evaluate_with_aux(self, x: Params) -> tuple[Evaluation, Any]:
+        (value, aux), grad = jax.value_and_grad(self.value_and_aux, has_aux=True)(x)
+        return Evaluation(value, optax.tree.conj(grad)), aux
+
     def params(self, x: Params) -> Params:
         return eqx.filter(as_point(x), eqx.is_inexact_array)
 
@@ -50,6 +56,29 @@ class Objective(Problem):
     def restore(self, params: Params) -> Params:
         whole = eqx.combine(params, self.x0)
         return jax.tree.map(lambda v: v.value if isinstance(v, _Setting) else v, whole)
+
+    def traced(self, x: Params = None) -> Problem:
+        if isinstance(self.fn, tracing.Traced):
+            return self
+        x = self.start if x is None else x
+        data, skeleton = trees.split((self.carried, self.args))
+
+        def loss(x: Params, *data: Any) -> Any:
+            carried, args = skeleton.fill(data)
+            value, aux = Objective(carried, self.fn, args, has_aux=self.has_aux).value_and_aux(x)
+            return (value, aux) if self.has_aux else value
+
+        return self._with_loss(tracing.trace(loss, x, *data), data)
+
+    @property
+    def carried(self) -> Params:
+        """The parts of `x0` that are not optimised."""
+        return eqx.filter(self.x0, eqx.is_inexact_array, inverse=True)
+
+    def _with_loss(self, fn: Callable[..., Any], data: list[Any], **changes: Any) -> Self:
+        minimiser = None if self.minimiser is None else self.params(self.minimiser)
+        changes |= {"x0": self.start, "fn": fn, "args": tuple(data), "minimiser": minimiser}
+        return dataclasses.replace(self, **changes)
 
     def starting_at(self, x0: Params) -> Self:
         return super().starting_at(as_start(x0))

@@ -2,7 +2,6 @@
 
 import abc
 import dataclasses
-from functools import partial
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import jax
@@ -11,7 +10,7 @@ import numpy as np
 import scipy.sparse.linalg
 from jax import Array
 
-from jaxgd import checks, trees
+from jaxgd import capacity, checks, tracing, trees
 from jaxgd.krylov import Correction
 from jaxgd.oracle import Evaluation
 from jaxgd.problems import data
@@ -74,7 +73,7 @@ class Diagonalised(NamedTuple):
     exposure: Scalar = 1  # each mode's share in the rounding error of the gradient
 
 
-@trees.jit
+@tracing.jit
 def _eigenbasis(problem: ConstantHessian) -> Eigenbasis:
     diagonal, vectors, data_norm, exposure = problem.diagonalised()
     x0 = diagonal.start
@@ -101,10 +100,18 @@ def modes_of(
 
 
 class Quadratic(ConstantHessian):
-    """See `quadratic`."""
+    """See `quadratic`.
+
+    Attributes:
+        linear: b, or None if it equals a diagonal matrix. One array less keeps a tile in cache.
+    """
 
     matrix: Stored | Operator  # type: ignore[assignment]
-    b: Array
+    linear: Array | None
+
+    @property
+    def b(self) -> Array:
+        return self.matrix.diagonal() if self.linear is None else self.linear
 
     def evaluate(self, x: Array) -> Evaluation:
         product = self.matrix.times(x)
@@ -132,8 +139,18 @@ class Quadratic(ConstantHessian):
         vector = jnp.where(convex, grad / self.matrix.values, 0)
         return Correction(vector, jnp.all(convex | ((self.matrix.values == 0) & (grad == 0))))
 
+    def traced(self, x: Any = None) -> Self:
+        if not isinstance(self.matrix, Operator):
+            return self
+        zeros = self.matrix.zeros
+        return dataclasses.replace(
+            self, matrix=Operator(tracing.trace(self.matrix.times, zeros), zeros)
+        )
+
     def at_rest(self, modes: Array) -> Self:
-        return dataclasses.replace(self, b=jnp.where(modes, self.matrix.times(self.x0), self.b))
+        return dataclasses.replace(
+            self, linear=jnp.where(modes, self.matrix.times(self.x0), self.b)
+        )
 
     def diagonalised(self) -> Diagonalised:
         data_norm = trees.norm(self.b)
@@ -183,20 +200,25 @@ def quadratic(A: Any, b: Any = None, *, x0: Any = None) -> Quadratic:
     )
 
 
+_COPIES = 8  # of its matrix, while a problem is built and checked
 _SPECTRA = {
     "geometric": lambda kappa, place: kappa ** (place - 1),
     "linear": lambda kappa, place: (1 - place) / kappa + place,
-    "two_point": lambda kappa, place: jnp.where(place < 0.5, 1 / kappa, 1),
+    "two_point": lambda kappa, place: 1 / kappa ** (place < 0.5).astype(place.dtype),
 }
 
 
-@partial(jax.jit, static_argnums=(2, 3))
-def _conditioned(kappa: Array, seed: Array | None, dim: int, spectrum: str) -> tuple[Array, Array]:
-    kappa = jnp.asarray(kappa, float)
-    eigenvalues = _SPECTRA[spectrum](kappa, np.linspace(0, 1, dim, dtype=kappa.dtype))
-    if seed is None:
-        return eigenvalues, eigenvalues
-    rotation = jax.random.orthogonal(jax.random.key(seed), dim, dtype=kappa.dtype)
+def _eigenvalues(kappa: Any, dim: int, spectrum: str) -> Any:
+    return _SPECTRA[spectrum](kappa, np.linspace(0, 1, dim, dtype=kappa.dtype))
+
+
+_traced_eigenvalues = jax.jit(_eigenvalues, static_argnums=(1, 2))
+
+
+@jax.jit
+def _rotated(eigenvalues: Array, seed: Array) -> tuple[Array, Array]:
+    dim, dtype = len(eigenvalues), eigenvalues.dtype
+    rotation = jax.random.orthogonal(jax.random.key(seed), dim, dtype=dtype)
     A = matmul(rotation * eigenvalues[None, :], rotation.T)
     return A, A.sum(axis=1)
 
@@ -229,4 +251,15 @@ def conditioned_quadratic(
     if spectrum not in _SPECTRA:
         raise ValueError(f"spectrum must be one of {', '.join(_SPECTRA)}, not {spectrum!r}")
     seed = None if seed is None else checks.whole_number("seed", seed, 0)
-    return quadratic(*_conditioned(kappa, seed, dim, spectrum), x0=x0)
+    dtype = jax.dtypes.canonicalize_dtype(float)
+    entries = _COPIES * (dim if seed is None else dim**2)
+    advice = "lower dim" + ", or leave out seed" * (seed is not None)
+    capacity.require(entries * dtype.itemsize, f"{dim:,} unknowns", advice)
+    if checks.is_traced(kappa):
+        eigenvalues = _traced_eigenvalues(trees.as_dtype(kappa, dtype), dim, spectrum)
+    else:  # NumPy has nothing to compile
+        eigenvalues = _eigenvalues(np.asarray(kappa, dtype), dim, spectrum)
+    if seed is not None:
+        return quadratic(*_rotated(eigenvalues, seed), x0=x0)
+    start = start_vector("x0", x0, dim, dtype)
+    return Quadratic(start, data.on_device(eigenvalues), None, start_given=x0 is not None)

@@ -1,84 +1,317 @@
-"""The one loop behind `solve` and `sweep`.
-
-    coast   whole blocks with no masks, each kept only if the screen saw nothing in it
-    creep   up to a block of single steps, each run halting where the screen sees something
-    review  the exact verdict at that point; after a false alarm the run goes round again
-
-A block that coasting throws away is thus replayed, and every status is exact to the step.
-"""
+"""The one loop behind `solve` and `sweep`: `init`, `advance` as often as needed, and `finalize`."""
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from jaxgd import trees
-from jaxgd.solver.coast import STALL_EPSILONS, coast, travel
-from jaxgd.solver.job import Job, move
-from jaxgd.solver.lanes import Lanes
-from jaxgd.solver.run import BLOCK, RUNNING, UNJUDGED, Mark, Run
-from jaxgd.solver.strides import while_going
-from jaxgd.solver.training import is_training, train_and_review
-from jaxgd.solver.verdict import needs_review, review
-from jaxgd.trees import Params
+from jaxgd import capacity, checks, trees
+from jaxgd.solver import blocks, rate
+from jaxgd.solver.batch import Batch
+from jaxgd.solver.run import Iterate, Move, Run
+from jaxgd.solver.termination import (
+    RUNNING,
+    UNEVALUATED,
+    UNJUDGED,
+    Glance,
+    Verdict,
+    termination,
+)
+from jaxgd.theory.measurement import WINDOW
+
+NEVER = checks.LARGEST_COUNT + 2 * WINDOW
+"""A step that no run reaches."""
+_FEW_LEAVES = 8
+_STEPS_BETWEEN_REVIEWS = 32  # at most; a run with an alarm waits that long for its tile
+# What a run is doing within a stretch of checked steps.
+_EVALUATING, _STEPPING, _PAUSED, _ALARMED, _FADING = np.arange(5, dtype=np.int32)
 
 
-def advance(lanes: Lanes, run: Run, limit: Array) -> Run:
-    """Take every run on to step `limit`, or to its end if that comes first."""
+class SolverState(NamedTuple):
+    """All there is to a run in flight. Its size is fixed, so it can be saved or change tiles.
 
-    def go_round(run: Run) -> Run:
-        if is_training(run):
-            return train_and_review(lanes, run, limit)
-        cursor = run.at.cursor
-        plain = cursor.grad is None and cursor.failed is None and not lanes.options.until
-        if lanes.pace.blocks and plain:
-            run = coast(lanes, run, limit)
-        return lanes.each(review, _creep(lanes, run, limit))
+    Attributes:
+        last: what the loop keeps of the last step: its clarity (see `solver.rate`) or, on
+            minibatches, the norm of its batch's gradient.
+        snapshot: None if no rate is measured.
+        block: the length of the next unchecked block; None if there are no such blocks.
+        records: the history, by name.
+    """
 
-    return lax.while_loop(partial(has_work, limit=limit), go_round, run)
+    iterate: Iterate
+    verdict: Verdict
+    last: Array
+    snapshot: rate.Snapshot | None
+    block: Array | None
+    records: dict[str, Any]
 
-
-def has_work(run: Run, limit: Array) -> Array:
-    return jnp.any((run.status == UNJUDGED) | _may_step(run, limit))
-
-
-def _may_step(run: Run, limit: Array) -> Array:
-    return (run.status == RUNNING) & (run.at.steps < limit)
-
-
-class _Leg(NamedTuple):
-    going: Array
-    at: Mark
-    moved: Array
+    def with_status(self, status: Any) -> "SolverState":
+        return self._replace(verdict=self.verdict._replace(status=status))
 
 
-def _creep(lanes: Lanes, run: Run, limit: Array) -> Run:
-    anchor = lanes.where(run.still == 0, run.at.cursor.x, run.anchor)
-    end = jnp.minimum(limit, run.at.steps + BLOCK)
+class Request(NamedTuple):
+    """What one call of `advance` is to do.
 
-    def step(leg: _Leg) -> _Leg:
-        at = Mark(lanes.each(move, leg.at.cursor), leg.at.steps + 1)
-        at = lanes.step_where(leg.going, at, leg.at)
-        moved = leg.moved | lanes.each(_has_left, anchor, at.cursor.x)
-        return _Leg(leg.going & (at.steps < end) & ~lanes.each(needs_review, run, at), at, moved)
+    Attributes:
+        limit: the step at which runs pause.
+        span: they also pause after this many steps, so that the call ends soon.
+        measuring: take the steps with no checks, to measure a rate from them. None if the
+            loop is never asked to.
+    """
 
-    going = _may_step(run, limit)
-    leg = while_going(step, _Leg(going, run.at, jnp.zeros_like(going)), lanes.pace.stride)
-    still = jnp.where(leg.moved, 0, run.still + leg.at.steps - run.at.steps)
-    clear = lanes.where(lanes.each(travel, run.at, leg.at)[1], run.at, run.clear)
-    return run._replace(at=leg.at, anchor=anchor, still=still, clear=clear)
+    limit: Any = NEVER
+    span: Any = NEVER
+    measuring: Any = None
 
 
-def _has_left(job: Job, anchor: Params, x: Params) -> Array:
-    """Entry by entry, so that a large coordinate cannot hide the progress of a small one."""
+def init(batch: Batch) -> SolverState:
+    def start(run: Run) -> tuple[Iterate, Verdict, dict[str, Any]]:
+        at, blank = run.init(cheap_gradient=batch.layout.unroll > 0 and not run.options.until)
+        verdict = termination(run).init(at, blank)
+        return at, verdict, _blank_records(run, at, verdict)
 
-    def excess(old: Array, new: Array) -> Array:
-        rounding = STALL_EPSILONS * trees.epsilon(old) * jnp.abs(old)
-        return jnp.maximum(jnp.abs(new - old) - rounding, 0)
+    at, verdict, records = batch.each(start)
+    snapshot = rate.blank_snapshot(batch, at) if batch.run.measures_rate else None
+    unchecked = at.grad is None and not batch.run.is_training
+    block = jnp.full_like(at.steps, blocks.first_length(batch)) if unchecked else None
+    return SolverState(at, verdict, jnp.zeros_like(verdict.low), snapshot, block, records)
 
-    if job.options.fixed_length:
-        return jnp.asarray(True)
-    excesses = trees.real_vectors(jax.tree.map(excess, anchor, x))
-    return jnp.asarray(sum(map(job.total, excesses))) > 0
+
+def advance(batch: Batch, state: SolverState, request: Request) -> tuple[SolverState, Array | None]:
+    """Take every run to its end or to a pause. If measuring, also return `rate.summarise`."""
+    history, start, steps = batch.run.options.history, state.iterate, state.iterate.steps
+    measuring = False if request.measuring is None else request.measuring
+    pause = steps + jnp.minimum(request.limit - steps, request.span)
+
+    def is_active(state: SolverState) -> Array:
+        status = state.verdict.status
+        return (status < RUNNING) | ((status == RUNNING) & (state.iterate.steps < pause))
+
+    def stretch(carry: tuple[SolverState, Array | None]) -> tuple[SolverState, Array | None]:
+        state, window = carry
+        active, steps = is_active(state), state.iterate.steps
+        review_at = batch.each(lambda run, steps: termination(run).next_review(steps), steps)
+        record_at = _next_record(batch, state, active)
+        stop = jnp.where(measuring, pause, jnp.minimum(review_at, record_at))
+        state, end = _unchecked_steps(batch, state, active, stop, pause)
+        state, activity, window = _checked_steps(batch, state, active, end, measuring, window)
+        arrived = active & (state.iterate.steps == record_at) & ~jnp.asarray(measuring)
+        due = (activity >= _ALARMED) | (active & (state.iterate.steps >= review_at))
+        if history and batch.run.is_training and {"value", "grad_norm"} & set(history.names):
+            due |= arrived
+        state = _review(batch, state, due & ~jnp.asarray(measuring), activity == _FADING)
+        return (_record(batch, state, arrived, record_at) if history else state), window
+
+    window = _window(state) if batch.run.measures_rate and request.measuring is not None else None
+    state, window = lax.while_loop(lambda c: jnp.any(is_active(c[0])), stretch, (state, window))
+    if window is None:
+        return state, None
+    summarise = partial(rate.summarise, batch, start, window[:WINDOW], state.iterate, state.verdict)
+    blank = jnp.zeros((rate.SUMMARY, *steps.shape), window.dtype)
+    return state, lax.cond(measuring, summarise, lambda: blank)
+
+
+def _window(state: SolverState) -> Array:
+    """A row for each step that a rate is measured from, and one more that all later steps share."""
+    return jnp.zeros((WINDOW + 1, *state.verdict.anchor.shape), state.verdict.anchor.dtype)
+
+
+def _unchecked_steps(
+    batch: Batch, state: SolverState, active: Array, stop: Array, pause: Array
+) -> tuple[SolverState, Array]:
+    """Cover what ground is safe without checks. Also tell how far checked steps are to go on."""
+    steps = state.iterate.steps
+    if state.block is None:
+        alone = batch.layout.width == 1
+        stretch = NEVER if alone else _STEPS_BETWEEN_REVIEWS * batch.layout.stride
+        return state, steps + jnp.minimum(jnp.minimum(stop, pause) - steps, stretch)
+    # A pause must not cut a block short: where a step is taken decides how it is rounded.
+    ready = active & (state.verdict.status == RUNNING)
+    at, last, block = blocks.advance(batch, state, ready, stop, pause)
+    checked = ~ready | ~blocks.fits(batch, at.steps, block, stop)
+    end = jnp.where(checked, jnp.minimum(stop, at.steps + blocks.group_length(batch) + 8), at.steps)
+    block = jnp.where(ready & checked, blocks.first_length(batch), block)
+    return state._replace(iterate=at, last=last, block=block), end
+
+
+class _Stepping(NamedTuple):
+    """The carry of the checked steps. `x` is flat, and only a tree of many leaves has it."""
+
+    iterate: Iterate
+    activity: Array
+    last: Array
+    x: Array | None
+    window: Array | None
+    row: Any
+
+
+def _checked_steps(
+    batch: Batch, state: SolverState, active: Array, end: Array, measuring: Any, window: Any
+) -> tuple[SolverState, Array, Array | None]:
+    """Step each run until the cheap check raises an alarm, or up to step `end`."""
+    verdict, snapshot, checking = state.verdict, state.snapshot, ~jnp.asarray(measuring)
+
+    def step(loop: _Stepping) -> _Stepping:
+        at, move, moved = _take_step(batch, loop.iterate, loop.activity)
+        x = batch.flat(at.x)  # compilation drops this and the change where nothing reads them
+        change = batch.flat(move.change) if loop.x is None else x - loop.x
+        glance, last = _glance(batch, at, move, x, change)
+        alarm = batch.each(lambda run, *a: termination(run).suspects(*a), at, glance, verdict)
+        activity = jnp.where(at.steps < end, _STEPPING, _PAUSED)
+        activity = jnp.where(alarm & checking, _ALARMED, activity)
+        if snapshot is not None:
+            fading = snapshot.is_due(at.steps, loop.last, last)
+            activity = jnp.where(fading & checking, _FADING, activity)
+        waiting = jnp.where(loop.activity == _EVALUATING, _ALARMED, loop.activity)
+        activity, last = jnp.where(moved, activity, waiting), jnp.where(moved, last, loop.last)
+        after = _Stepping(at, activity, last, None if loop.x is None else x, None, None)
+        if loop.window is None:
+            return after
+        window = lax.dynamic_update_index_in_dim(loop.window, change, loop.row, 0)
+        return after._replace(window=window, row=jnp.minimum(loop.row + 1, WINDOW))
+
+    at = state.iterate
+    activity = jnp.where(active & (at.steps < end), _STEPPING, _PAUSED)
+    activity = jnp.where(verdict.status == UNJUDGED, _ALARMED, activity)
+    activity = jnp.where(verdict.status == UNEVALUATED, _EVALUATING, activity)
+    x = batch.flat(at.x) if _has_many_leaves(at) and not batch.run.is_training else None
+    first = _Stepping(
+        at, activity, state.last, x, window, None if window is None else jnp.uint32(0)
+    )
+    loop = batch.while_any(lambda loop: loop.activity <= _STEPPING, step, first)
+    return state._replace(iterate=loop.iterate, last=loop.last), loop.activity, loop.window
+
+
+def _has_many_leaves(at: Iterate) -> bool:
+    """Then a kernel for each leaf is too dear. A step is measured after it is rounded into x."""
+    leaves = jax.tree.leaves(at.x)
+    return len(leaves) > _FEW_LEAVES and not any(map(trees.is_sharded, leaves))
+
+
+def _take_step(batch: Batch, old: Iterate, activity: Array) -> tuple[Iterate, Move, Array]:
+    """The step site. It returns the next iterates, the move, and which runs made it."""
+    going, clock = activity == _STEPPING, None
+    if batch.run.is_training:
+        # A run that a false alarm held back catches up first, so that all share one minibatch.
+        clock = jnp.min(jnp.where(going, old.steps, NEVER))
+        going &= old.steps == clock
+    move = batch.each(partial(Run.step, clock=clock), old)
+    at = move.iterate
+    if batch.layout.run_axis is not None or old.trials is None:  # or else the one run is going
+        at = batch.where(going, at, old.unevaluated() if at.grad is None else old)
+    if at.grad is None and old.grad is not None:
+        at = batch.each(Run.evaluated, at)
+        at = at._replace(value=None) if old.value is None else at
+        # Without this mask, XLA may carry the gradients transposed.
+        if batch.layout.run_axis == -1 and not _has_many_leaves(at):
+            at = at._replace(grad=batch.where(activity <= _STEPPING, at.grad, old.grad))
+    return at, move, going
+
+
+def _glance(batch: Batch, at: Iterate, move: Move, x: Array, change: Array) -> tuple[Glance, Array]:
+    """What the cheap check needs, and `SolverState.last`. x and the change are flat."""
+    run = batch.run
+    if run.is_training:
+        grad_norm = jnp.where(jnp.isnan(move.seen.value), jnp.nan, batch.norm(move.seen.grad))
+        return Glance(grad_norm), grad_norm
+    # With no tolerance to meet the gradient will do, since no constraint leaves more than that.
+    plain = run.options.fixed_length and run.method.added_penalty() is None
+    here = batch.each(Run.evaluated, at)
+    grad_norm = batch.norm(here.grad if plain else batch.each(Run.residual, here))
+    if any(map(trees.is_sharded, jax.tree.leaves(at.x))):  # a flat vector is a copy on each device
+        x, change = at.x, move.change
+    eps, x_norm = trees.epsilon(at.x), batch.norm(x)
+    clarity = batch.norm(change) / rate.least_clear(eps, x_norm)
+    glance = Glance(grad_norm, rate.is_tiny(eps, clarity))
+    if run.problem.gradient_shows_all:
+        return glance, clarity
+    finite = jnp.isfinite(batch.each(Run.value, here)) & jnp.isfinite(x_norm)
+    return glance._replace(overflow=~finite), clarity
+
+
+def _review(batch: Batch, state: SolverState, due: Array, fading: Array) -> SolverState:
+    def review() -> tuple[Verdict, rate.Snapshot | None]:
+        at, snapshot = state.iterate, state.snapshot
+        point = batch.each(lambda run, at: termination(run).look(at), at)
+        point = point._replace(x=batch.flat(point.x), residual=batch.flat(point.residual))
+        glance = Glance(state.last, rate.is_tiny(trees.epsilon(at.x), state.last))
+        before = state.with_status(jnp.where(due, state.verdict.status, 0)).verdict
+        verdict = batch.each(lambda run, *a: termination(run).review(*a), point, glance, before)
+        if snapshot is not None:
+            snapshot = rate.take_snapshot(batch, snapshot, at, state.last, fading)
+        return batch.where(due, verdict, state.verdict), snapshot
+
+    verdict, snapshot = lax.cond(jnp.any(due), review, lambda: (state.verdict, state.snapshot))
+    return state._replace(verdict=verdict, snapshot=snapshot)
+
+
+def _next_record(batch: Batch, state: SolverState, active: Array) -> Array:
+    """The next step at which any run is to be recorded. Runs that are past it wait."""
+    history, steps = batch.run.options.history, state.iterate.steps
+    if history is None:
+        return jnp.int32(NEVER)
+    due = steps + jnp.minimum(history.every - steps % history.every, NEVER - steps)
+    due = jnp.where(state.verdict.status < RUNNING, 0, due)
+    return jnp.min(jnp.where(active, due, NEVER))
+
+
+def _read(run: Run, at: Iterate, verdict: Verdict, names: Any, reviewed: bool) -> dict[str, Any]:
+    """The metrics, of which a `reviewed` iterate has two already."""
+    known = verdict.latest._asdict() if reviewed else {}
+    return {name: known[name] if name in known else run.metric(name, at) for name in names}
+
+
+def _read_record(run: Run, at: Iterate, verdict: Verdict) -> dict[str, Any]:
+    """In floats, since the records past a run's end are NaN."""
+    assert run.options.history is not None
+    values = _read(run, at, verdict, run.options.history.names, run.is_training)
+    return jax.tree.map(
+        lambda v: v if jnp.issubdtype(v.dtype, jnp.inexact) else v.astype(float), values
+    )
+
+
+def _blank_records(run: Run, at: Iterate, verdict: Verdict) -> dict[str, Any]:
+    if run.options.history is None:
+        return {}
+    count, record = run.options.records, jax.eval_shape(partial(_read_record, run), at, verdict)
+    advice = "lower max_steps, or record less often with jaxgd.History(..., every=n)"
+    needed, device = count * capacity.nbytes(record), jax.local_devices()[0]
+    capacity.require(needed, f"history: {count:,} records", advice, device)
+    return jax.tree.map(lambda v: jnp.full((count, *v.shape), jnp.nan, v.dtype), record)
+
+
+def _record(batch: Batch, state: SolverState, arrived: Array, step: Array) -> SolverState:
+    assert batch.run.options.history is not None
+    slot, axis = step // batch.run.options.history.every, int(batch.layout.run_axis == 0)
+    old = jax.tree.map(lambda a: lax.dynamic_index_in_dim(a, slot, axis, False), state.records)
+
+    def read() -> dict[str, Any]:
+        return batch.where(arrived, batch.each(_read_record, state.iterate, state.verdict), old)
+
+    put = partial(lax.dynamic_update_index_in_dim, index=slot, axis=axis)
+    new = lax.cond(jnp.any(arrived), read, lambda: old)
+    return state._replace(records=jax.tree.map(put, state.records, new))
+
+
+def finalize(batch: Batch, state: SolverState) -> dict[str, Any]:
+    """The fields of a `Solution` that are not in the state, as far as the options want them."""
+
+    def fields(run: Run, at: Iterate, verdict: Verdict) -> dict[str, Any]:
+        options = run.options
+        found: dict[str, Any] = {
+            "metrics": _read(run, at, verdict, options.reported, reviewed=True)
+        }
+        if options.keep_params:
+            found |= {"x": run.metric("x", at), "state": run.model_state(at)}
+        if batch.layout.run_axis is not None:
+            return jax.tree.map(trees.key_as_data, found)
+        found |= _read(run, at, verdict, ("function_evaluations", "gradient_evaluations"), False)
+        separable = jnp.asarray(False) if verdict.separable is None else verdict.separable
+        found |= {"separable": separable, "aux": run.problem.auxiliary(found["x"])}
+        every = 1 if options.history is None else options.history.every
+        return found | {"due": jnp.arange(options.records) * every}
+
+    return batch.each(fields, state.iterate, state.verdict)

@@ -1,14 +1,14 @@
 """When a run stops and what it reports."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import equinox as eqx
 import numpy as np
 
-from jaxgd import checks
+from jaxgd import capacity, checks, trees
 from jaxgd.trees import Params, Scalar
 
 DEFAULT_MAX_STEPS = 10_000
@@ -24,7 +24,7 @@ _RESERVED = (*BUILT_IN_METRICS, "x", "step", "state")
 Metrics: TypeAlias = Mapping[str, Callable[[Params], Any]] | Iterable[str] | None
 
 
-@dataclass(frozen=True, init=False)
+@dataclasses.dataclass(frozen=True, init=False)
 class History:
     """What to record along a run, and how often.
 
@@ -71,11 +71,24 @@ class Options(eqx.Module):
     fixed_length: bool = eqx.field(static=True)
     history: History | None = eqx.field(static=True)
     records: int = eqx.field(static=True)
+    keep_params: bool = eqx.field(static=True)
 
     @property
     def tests_error(self) -> bool:
         """Whether convergence is left to the default test, on the estimated error in x."""
         return self.tol is None and not self.until and not self.fixed_length
+
+    def without_functions(self) -> "Options":
+        """As a `Run` holds them. It has the user's metrics apart, as they depend on its problem."""
+        return dataclasses.replace(self, own_metrics={}) if self.own_metrics else self
+
+    def recorded_bytes(self, x: Params) -> int:
+        """About what one run returns on request, taking each metric for one number."""
+        names = () if self.history is None else self.history.names
+        points = self.keep_params + self.records * ("x" in names)
+        return (
+            points * capacity.nbytes(x) + self.records * len(names) * trees.real_dtype(x).itemsize
+        )
 
     def uses(self, name: str) -> bool:
         return name in self.reported or (self.history is not None and name in self.history.names)
@@ -90,6 +103,7 @@ def parse_options(
     metrics: Metrics,
     until: Mapping[str, Scalar] | None,
     history: HistoryLike,
+    keep_params: bool = True,
 ) -> Options:
     until = dict(until or {})
     if steps is not None:
@@ -132,6 +146,7 @@ def parse_options(
         fixed_length=steps is not None,
         history=history,
         records=records,
+        keep_params=bool(keep_params),
     )
 
 

@@ -1,97 +1,124 @@
-"""A finished run's rate, measured on a few more steps that leave its result untouched."""
+"""A run's rate, measured on a window of five more steps that leave its result untouched.
+
+A step is clear if it is long enough, beside the rounding of x, to give a good rate. Where the
+steps at the stop are not, the window starts from a snapshot taken just before they ceased to be.
+"""
 
 import itertools
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
-import optax
 from jax import Array, lax
 
 from jaxgd import trees
-from jaxgd.solver.job import Cursor, Job, move
-from jaxgd.solver.lanes import Lanes
-from jaxgd.solver.run import Mark, Run
-from jaxgd.solver.strides import repeat, while_going
+from jaxgd.solver.batch import Batch, unpack
+from jaxgd.solver.run import Iterate, Run
+from jaxgd.solver.termination import STALL_EPSILONS, STALL_STEPS, Verdict
 from jaxgd.status import Status
-from jaxgd.theory.measurement import WINDOW, fit_rate
-from jaxgd.trees import Params
+from jaxgd.theory.measurement import WINDOW, fit_products, inner_products
 
+SUMMARY = 3 * WINDOW - 1
+"""How many numbers `summarise` gives."""
 _VISIBLE_EPSILONS = 32
-_STRIDES = np.array([25, 5, 1], np.int32)
 
 
-def least_clear(x: Params, x_norm: Array) -> Array:
-    """The least length of a step from x that keeps enough digits, squared too, for a good rate."""
-    eps, limits = trees.epsilon(x), jnp.finfo(x_norm.dtype)
-    return min(eps**0.5, 1e7 * eps) * x_norm + float(limits.tiny**0.5 / limits.eps)
+def _clear_share(eps: float) -> float:
+    return min(eps**0.5, 1e7 * eps)
 
 
-class Measurement(NamedTuple):
-    rate: Array
-    step: Array  # where the window began
-    wanted: Array  # whether another attempt is due
+def least_clear(eps: float, x_norm: Array) -> Array:
+    """The length of the shortest clear step. Its square must keep its digits too."""
+    limits = jnp.finfo(x_norm.dtype)
+    return _clear_share(eps) * x_norm + float(limits.tiny**0.5 / limits.eps)
 
 
-def measure(lanes: Lanes, run: Run) -> Measurement:
-    """Measure at the stop or, if the steps there are lost in rounding, where they last were not."""
-
-    def take_step(job: Job, cursor: Cursor) -> tuple[Cursor, Array]:
-        cursor, change = job.move(cursor)
-        return cursor, trees.flat(change)
-
-    def attempt(carry: tuple[Array, Measurement]) -> tuple[Array, Measurement]:
-        again, best = carry
-        at = _last_clear(lanes, run, best.wanted & again)
-        window = lax.scan(lambda here, _: lanes.each(take_step, here), at.cursor, length=WINDOW)[1]
-        window = lanes.per_run(window)
-        found = lanes.each(partial(_judge, again=again), window, at, run)
-        return jnp.asarray(True), lanes.where(best.wanted, found, best)
-
-    unknown = jnp.full_like(run.latest.grad_norm, jnp.nan)
-    first = Measurement(unknown, run.at.steps, run.status != Status.NON_FINITE.value)
-    if not lanes.pace.measures_rate:
-        return first
-    return lax.while_loop(lambda c: jnp.any(c[1].wanted), attempt, (jnp.asarray(False), first))[1]
+def is_tiny(eps: float, clarity: Array) -> Array:
+    """Whether a step of this clarity, its length over `least_clear`, is near the rounding of x."""
+    return ~(clarity > 2 * STALL_EPSILONS * eps / _clear_share(eps))
 
 
-def _last_clear(lanes: Lanes, run: Run, wanted: Array) -> Mark:
-    """Where `wanted`, the last point after `run.clear` to take a clear step; elsewhere the stop."""
+class Snapshot(NamedTuple):
+    """An earlier iterate, packed, and the first step at which another may replace it."""
 
-    def probe(job: Job, cursor: Cursor) -> tuple[Cursor, Array]:
-        ahead, change = job.move(cursor)
-        return ahead, job.length(change) > least_clear(change, job.length(cursor.x))
+    packed: dict[str, Array]
+    next_step: Array
 
-    def walk(start: Mark, stride: Any) -> tuple[Mark, None]:
-        def step(carry: tuple[Array, Mark, Mark]) -> tuple[Array, Mark, Mark]:
-            going, found, at = carry
-            cursor, is_clear = lanes.each(probe, at.cursor)
-            cursor = repeat(partial(lanes.each, move), cursor, stride - 1, unroll=4)
-            going, ahead = going & is_clear, Mark(cursor, at.steps + stride)
-            return going & (ahead.steps <= run.at.steps), lanes.where(going, at, found), ahead
-
-        return while_going(step, (wanted, start, start), 1)[1], None
-
-    start = lanes.where(wanted, run.clear, run.at)
-    # Steps that shrink steadily cannot dip between two probes, so close in with long strides.
-    steady = any(gear.watch == "ends" for gear in lanes.pace.blocks)
-    return (lax.scan(walk, start, _STRIDES) if steady else walk(start, 1))[0]
+    def is_due(self, steps: Array, before: Array, clarity: Array) -> Array:
+        """Whether the clarity of the last two steps says that the next is the last clear one."""
+        fading = (before > 1) & (clarity * (clarity / before) ** 2 <= 1)
+        return fading & (steps >= self.next_step)
 
 
-def _judge(job: Job, steps: Array, at: Mark, run: Run, again: Array) -> Measurement:
-    eps, x_norm = trees.epsilon(at.cursor.x), job.length(at.cursor.x)
-    fit = fit_rate(steps, job.total)
+def blank_snapshot(batch: Batch, at: Iterate) -> Snapshot:
+    return Snapshot({name: jnp.zeros_like(v) for name, v in batch.pack(at).items()}, at.steps)
+
+
+def take_snapshot(batch: Batch, old: Snapshot, at: Iterate, clarity: Array, due: Array) -> Snapshot:
+    """At the start, and where `due` unless the steps have dropped out of sight all at once."""
+    fading = due & (clarity > 0.5)
+    # A run that hovers at the threshold gets a snapshot only each time that its length doubles.
+    wait = jnp.minimum(at.steps, 2**30 - STALL_STEPS) * 2 + STALL_STEPS
+    next_step = jnp.where(fading & (clarity < 16), wait, old.next_step)
+    return Snapshot(batch.where(fading | (at.steps == 0), batch.pack(at), old.packed), next_step)
+
+
+def summarise(batch: Batch, start: Iterate, steps: Array, end: Iterate, verdict: Verdict) -> Array:
+    """A few numbers for each run, from its window of `steps` from `start` to `end`."""
+    x = batch.flat(end.x)
+    onward = jnp.where(verdict.anchor_step > end.steps, batch.norm(verdict.anchor - x), 0)
+    lengths = jnp.stack([batch.norm(start.x), onward])
+    return jnp.concatenate([*inner_products(steps, batch.total), lengths])
+
+
+def judge(summary: Array, rewound: Any, eps: float) -> Array:
+    """The rate of each run, or NaN. `rewound` says that the window began at the snapshot."""
+    *products, (x_norm, onward) = jnp.split(summary, [WINDOW, 2 * WINDOW - 1, 3 * WINDOW - 3])
+    fit = fit_products((products[0], products[1], products[2]))
     rate, lengths = lax.select_n(fit.best(eps * x_norm), *fit.estimates), fit.lengths
-    gap, clear = abs(1 - rate), least_clear(at.cursor.x, x_norm)
+    gap, clear = abs(1 - rate), least_clear(eps, x_norm)
     visible = lengths[0] > _VISIBLE_EPSILONS * eps * x_norm
 
     # A slow run takes small steps all along; if their ratios agree, they are good enough.
     drift = sum(abs(after / before - rate) for before, after in itertools.pairwise(lengths))
     steady = (gap < 0.01) & (drift < 0.1 * gap)
     # An earlier rate says nothing of a run that went much further than that rate can take it.
-    onward = trees.flat(optax.tree.sub(run.at.cursor.x, at.cursor.x)) - sum(steps)
-    reach = 100 * (lengths[-2] + lengths[-1]) / gap**2 + clear
-    outlived = (run.at.steps > at.steps + WINDOW) & (rate < 1) & (job.length(onward) > reach)
-    good = visible & jnp.where(again, ~outlived, (lengths[0] > clear) | steady)
-    return Measurement(jnp.where(good, rate, jnp.nan), at.steps, ~good & ~again)
+    outlived = (rate < 1) & (onward > 100 * (lengths[-2] + lengths[-1]) / gap**2 + clear)
+    good = visible & jnp.where(rewound, ~outlived, (lengths[0] > clear) | steady)
+    return jnp.where(good, rate, jnp.nan)
+
+
+class _Attempt(NamedTuple):
+    rewound: Array
+    wanted: Array
+    rate: Array
+    step: Array
+
+
+def measure(
+    batch: Batch, stop: Iterate, verdict: Verdict, snapshot: Snapshot | None
+) -> tuple[Array, Array]:
+    """The rates of the runs that have ended, and the steps at which they were measured.
+
+    This compiles the step once more. Where that is slow, `Programs` has the loop take the steps.
+    """
+
+    def step(at: Iterate, _: None) -> tuple[Iterate, Array]:
+        move = batch.each(Run.step, at)
+        return move.iterate.unevaluated(), batch.flat(move.change)
+
+    def attempt(last: _Attempt) -> _Attempt:
+        assert snapshot is not None
+        earlier = unpack(batch.layout._replace(tiles=1, devices=1), snapshot.packed, stop)
+        start = trees.where(last.rewound, earlier, stop).unevaluated()
+        end, steps = lax.scan(step, start, length=WINDOW)
+        summary = summarise(batch, start, steps, end, verdict)
+        found = judge(summary, last.rewound, trees.epsilon(stop.x))
+        found, step_found = batch.where(last.wanted, (found, start.steps), last[2:])
+        again = last.wanted & jnp.isnan(found) & ~last.rewound
+        return _Attempt(jnp.asarray(True), again, found, step_found)
+
+    wanted = (verdict.status >= 0) & (verdict.status != Status.NON_FINITE.value)
+    first = _Attempt(jnp.asarray(False), wanted, jnp.full_like(verdict.low, jnp.nan), stop.steps)
+    if snapshot is None:
+        return first[2:]
+    return lax.while_loop(lambda last: jnp.any(last.wanted), attempt, first)[2:]

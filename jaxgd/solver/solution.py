@@ -9,7 +9,7 @@ from jax import Array
 
 from jaxgd.methods.base import Method
 from jaxgd.problems.base import Problem
-from jaxgd.solver.verdict import UNBOUNDED
+from jaxgd.solver.termination import UNBOUNDED
 from jaxgd.status import Status
 from jaxgd.trees import Params
 

@@ -1,28 +1,60 @@
-"""One run, from start to finish."""
+"""`solve`: one run from start to finish, and the method that it picks by default."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import jax
+import numpy as np
 import optax
 
-from jaxgd import checks, sets, trees
+from jaxgd import checks, penalties, sets
 from jaxgd.methods.base import Method
-from jaxgd.methods.modifiers import Projected, Proximal
+from jaxgd.methods.conjugate import ConjugateGradients
+from jaxgd.methods.fista import Fista
+from jaxgd.methods.lbfgs import LBFGS
+from jaxgd.methods.modifiers import Preconditioned, Projected, Proximal
+from jaxgd.methods.newton import LaggedNewton, Newton
 from jaxgd.methods.optax_bridge import as_method
+from jaxgd.oracle import MAX_FACTORED_DIM
 from jaxgd.penalties import Penalty
+from jaxgd.preconditioners import Jacobi
 from jaxgd.problems.base import Problem
-from jaxgd.problems.objective import objective
-from jaxgd.solver.defaults import default_method
-from jaxgd.solver.derivatives import frozen, with_derivatives
-from jaxgd.solver.job import Job
-from jaxgd.solver.lanes import SingleLane
+from jaxgd.problems.logistic import Logistic
+from jaxgd.problems.matrices import Operator
+from jaxgd.problems.objective import as_problem
+from jaxgd.problems.quadratic import Quadratic
+from jaxgd.problems.training import Training
+from jaxgd.problems.vector import VectorProblem
+from jaxgd.solver.autodiff import frozen, with_derivatives
 from jaxgd.solver.options import HistoryLike, Metrics, parse_options
-from jaxgd.solver.pace import Pace
+from jaxgd.solver.programs import run_from_host, run_in_one_call
+from jaxgd.solver.run import Run
 from jaxgd.solver.solution import Solution
-from jaxgd.solver.stages import run_to_end
-from jaxgd.solver.training import make_job
+from jaxgd.solver.staging import stage_method, stage_problem
 from jaxgd.trees import Params, Scalar
+
+# Methods are immutable, and building one takes longer than a small solve.
+_LBFGS, _FISTA, _NEWTON, _CG = LBFGS(), Fista(), Newton(), ConjugateGradients()
+_JACOBI_CG, _LAGGED_NEWTON = Preconditioned(_CG, Jacobi()), LaggedNewton()
+
+
+def default_method(problem: Problem, restriction: object = None) -> Method:
+    """The best method for a problem, which is yet to be given its constraint or penalty."""
+    if isinstance(problem, Training):
+        raise TypeError("training has no default method: pass one, such as optax.adam(1e-3)")
+    if restriction is not None:
+        return _LBFGS if isinstance(restriction, sets.Box | penalties.ElasticNet) else _FISTA
+    if isinstance(problem, Logistic) and problem.x0.size <= MAX_FACTORED_DIM:
+        # With no ridge the data may be separable, and it takes exact Newton steps to prove that.
+        ridged = not checks.is_traced(problem.ridge) and np.asarray(problem.ridge).any()
+        return _LAGGED_NEWTON if ridged else _NEWTON
+    if isinstance(problem, Quadratic):
+        if isinstance(problem.matrix, Operator):
+            return _CG
+        if not problem.is_diagonal and problem.x0.size > MAX_FACTORED_DIM:
+            return _JACOBI_CG
+    return _NEWTON if isinstance(problem, VectorProblem) else _LBFGS
 
 
 def solve(
@@ -30,7 +62,7 @@ def solve(
     method: Method | optax.GradientTransformation | None = None,
     *,
     x0: Params = None,
-    constraint: Callable[[Params], Params] | None = None,
+    constraint: Any = None,
     penalty: Penalty | None = None,
     has_aux: bool = False,
     tol: Scalar | None = None,
@@ -71,10 +103,10 @@ def solve(
     >>> print(f"{solution.rate:.3f}")
     0.600
     """
-    problem = _as_problem(problem, x0, has_aux)
+    problem = as_problem(problem, x0, has_aux)
     if method is None:
         method = default_method(problem, penalty if constraint is None else constraint)
-    method = as_method(method if constraint is None else Projected(method, sets.custom(constraint)))
+    method = as_method(method if constraint is None else Projected(method, constraint))
     method = method if penalty is None else Proximal(method, penalty)
     if problem.start_given:
         method.check_start(problem.start)
@@ -87,34 +119,26 @@ def solve(
         until=until,
         history=history,
     )
-    if options.uses("distance"):
-        problem = problem.with_minimiser()
-    job = make_job(problem, method, options, Pace(measures_rate=method.has_linear_rate))
-    if checks.is_traced(steps):  # no length to unroll to: forward mode goes through the loop
-        solution = _solve(job)
-    else:
-        traced = checks.is_traced(job)
-        solution = _solve(frozen(job) if traced else job)
-        if traced or checks.is_traced(solution):  # a function may close over a tracer
-            length = int(options.max_steps) if options.fixed_length else None
-            solution = with_derivatives(job, solution, length)
+    staged, own_metrics = stage_problem(problem, options)
+    run = Run(staged, stage_method(method, staged), options.without_functions(), own_metrics)
+    with jax.debug_nans(False), jax.debug_infs(False):  # NaN marks what a run has not measured
+        solution = _solve(run)
+    if jax.config.jax_debug_nans and not checks.is_traced(solution):
+        staged.evaluate(staged.params(solution.x))  # raises where the function itself makes one
     return dataclasses.replace(solution, x=problem.restore(solution.x), origin=(problem, method))
 
 
-def _as_problem(problem: Any, x0: Params, has_aux: bool) -> Problem:
-    if isinstance(problem, Problem):
-        if has_aux:
-            raise TypeError("has_aux is for a plain function: pass it to jaxgd.objective instead")
-        return problem if x0 is None else problem.starting_at(x0)
-    if not callable(problem):
-        raise TypeError(f"problem must be a jaxgd problem or a function, not {problem!r}")
-    if x0 is None:
-        raise TypeError("x0 is needed when problem is a plain function")
-    return objective(problem, x0, has_aux=has_aux)
-
-
-@trees.jit
-def _solve(job: Job) -> Solution:
-    # Compilation drops a factorisation that the run does not use.
-    solution = run_to_end(SingleLane(job._replace(problem=job.problem.factored())))
-    return dataclasses.replace(solution, aux=job.problem.auxiliary(solution.x))
+def _solve(run: Run) -> Solution:
+    if checks.is_traced(run):
+        length = run.options.max_steps if run.options.fixed_length else None
+        if checks.is_traced(length):  # with no length to unroll to, forward mode passes the loop
+            return run_in_one_call(run)
+        solution = run_in_one_call(frozen(run))
+        return with_derivatives(run, solution, None if length is None else int(length))
+    here = jax.device_put(np.False_)  # a tracer under `jit`, and else on the default device
+    arrays = [leaf for leaf in jax.tree.leaves(run) if isinstance(leaf, jax.Array)]
+    devices = {device for array in arrays if array.committed for device in array.devices()}
+    on_mesh = len(devices) > 1 or not jax.sharding.get_abstract_mesh().empty
+    if checks.is_traced(here) or on_mesh or jax.config.jax_disable_jit:
+        return run_in_one_call(run)
+    return run_from_host(run, *(devices or here.devices()))

@@ -1,161 +1,211 @@
-"""From grid entries to tables of problems and methods."""
+"""From grid entries to tables of problems and methods. `solver.batch.Column` defines a table."""
 
+import functools
 import inspect
 import itertools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxgd import trees
+from jaxgd import checks, trees
+from jaxgd.solver.batch import Column, is_column, unzip
 from jaxgd.sweeps.grid import Grid
-from jaxgd.sweeps.tables import Column, map_rows
 
 _TABLE_BYTES = 2**26
+_REFUSALS = jax.errors.JAXTypeError, jax.errors.JAXIndexError
 
 
-class Deferred(eqx.Module):
-    """A call to make inside the compiled run, because its result closes over the settings."""
+class Table(NamedTuple):
+    """The objects for some settings of a builder, as one pytree with a row for each."""
 
-    fn: Callable[..., Any] = eqx.field(static=True)
-    check: Callable[[Any], Any] = eqx.field(static=True)
-    settings: dict[str, Any]
-
-    def __call__(self) -> Any:
-        return self.check(self.fn(**self.settings))
+    positions: np.ndarray
+    tree: Any
 
 
-def built(item: Any) -> Any:
-    return item() if isinstance(item, Deferred) else item
+def map_rows(fn: Callable[[Any], Any], table: Any) -> Any:
+    """The table of `fn(row)`. It runs eagerly, so a new `fn` compiles nothing new."""
+    columns, assemble = unzip(table)
+    if not columns:
+        return fn(table)
+    results = []
 
-
-class Batch(NamedTuple):
-    """Consecutive settings of one builder, whose objects have one structure."""
-
-    start: int
-    size: int
-    table: Any
-    example: Any  # one of the objects, with concrete values
-
-
-class Runs(NamedTuple):
-    """Some cells, and the rows of two batches that make them."""
-
-    cells: np.ndarray
-    problem_rows: np.ndarray
-    method_rows: np.ndarray
-
-    def select(self, chosen: np.ndarray) -> "Runs":
-        return Runs(*(array[chosen] for array in self))
-
-
-def _parameters(role: str, fn: Callable[..., Any], grid: Grid) -> tuple[list[str], bool]:
-    """The entries that `fn` names, and whether it takes others through `**kwargs`."""
-    parameters = inspect.signature(fn).parameters.values()
-    single = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
-    if missing := [p.name for p in single if p.default is p.empty and p.name not in grid.names]:
-        advice = "; to minimise a plain function, pass jaxgd.objective(fn, x0)"
-        raise ValueError(
-            f"the {role} builder needs {', '.join(map(repr, missing))}, but the grid has "
-            f"{', '.join(map(repr, grid.names)) or 'no entries'}{advice * (role == 'problem')}"
+    def varying(values: list[Any]) -> list[Any]:
+        leaves, treedef = jax.tree.flatten(fn(assemble(values)))
+        results.append(
+            jax.tree.unflatten(treedef, [Column(0) if _is_tracer(x) else x for x in leaves])
         )
-    named = {p.name for p in single}
-    return [n for n in grid.names if n in named], any(p.kind is p.VAR_KEYWORD for p in parameters)
+        return list(filter(_is_tracer, leaves))
+
+    stacked = jax.vmap(varying)(columns)
+    return unzip(results[0])[1]([Column(rows) for rows in stacked])
+
+
+def _is_tracer(leaf: Any) -> bool:
+    return isinstance(leaf, jax.core.Tracer)
+
+
+def on_host(table: Any, count: int) -> Any:
+    """Every numeric leaf as a NumPy array with `count` rows; shared ones are not copied."""
+
+    def stacked(node: Any) -> Any:
+        if is_column(node):
+            return np.asarray(node.rows)
+        return np.broadcast_to(node, (count, *np.shape(node))) if trees.is_number(node) else node
+
+    return jax.tree.map(stacked, table, is_leaf=is_column)
+
+
+def _stack(positions: np.ndarray, objects: Iterator[Any]) -> Iterator[Table]:
+    """Objects that were built one by one, in a table for each structure among them."""
+    groups: dict[Any, list[tuple[int, list[Any]]]] = {}
+    for position, leaves, treedef in (
+        (p, *jax.tree.flatten(o)) for p, o in zip(positions, objects, strict=True)
+    ):
+        values = map(trees.Constant.unwrap, leaves)
+        kinds = tuple(jax.typeof(value) if trees.is_number(value) else value for value in values)
+        groups.setdefault((treedef, kinds), []).append((position, leaves))
+
+    def merged(*leaves: Any) -> Any:
+        values = [trees.Constant.unwrap(leaf) for leaf in leaves]
+        if all(value is values[0] for value in values) or not trees.is_number(values[0]):
+            return leaves[0]
+        if trees.is_key(values[0]):
+            return Column(jax.numpy.stack(values))
+        rows = np.stack(values).astype(jax.typeof(values[0]).dtype)
+        return leaves[0] if (rows == rows[0]).all() else Column(rows)
+
+    for (treedef, _), members in groups.items():
+        places, leaves = zip(*members, strict=True)
+        yield Table(np.array(places), treedef.unflatten(map(merged, *leaves)))
+
+
+class Family:
+    """The settings of a builder that differ only in traced values, and so share their code.
+
+    Attributes:
+        positions: those of the settings, which are consecutive.
+        example: the object at the least value of every traced axis.
+        makes_closures: each object holds new functions, which may close over its settings.
+    """
+
+    def __init__(self, builder: "Builder", settings: dict[str, Any], positions: np.ndarray) -> None:
+        self._builder, self._settings, self.positions = builder, settings, positions
+        self.example, self._last = self._corners()
+        self.makes_closures = trees.split(self.example)[1] != trees.split(self._last)[1]
+
+    def _build(self, traced: Mapping[str, Any]) -> Any:
+        return self._builder.build(self._settings | dict(traced))
+
+    def _corners(self) -> tuple[Any, Any]:
+        """The objects at the least and the greatest values. Building them validates the axes."""
+        values = {name: self._builder.grid.axes[name].values for name in self._builder.traced}
+        ends = [(v.min().item(), v.max().item()) for v in values.values()]
+        # A builder may combine entries, so the mixed corners count too, while they are few.
+        corners = itertools.product(*ends) if len(ends) <= 4 else zip(*ends, strict=True)
+        built = (self._build(dict(zip(values, corner, strict=True))) for corner in corners)
+        first = next(built)
+        return first, functools.reduce(lambda _, later: later, built, first)
+
+    def tables(self, fn: Callable[[Any], Any], most_rows: int = 2**31) -> Iterator[Table]:
+        """`fn` of every object. Its result must not close over a setting."""
+        if not self._builder.traced:
+            yield Table(self.positions, fn(self.example))
+            return
+        rows = min(most_rows, _rows_that_fit(self.example, self._last, len(self.positions)))
+        for first in range(0, len(self.positions), rows):
+            positions = self.positions[first : first + rows]
+            values = self._builder.values(self._builder.traced, positions - self.positions[0])
+            columns = {name: Column(_as_traced(column)) for name, column in values.items()}
+            try:
+                tree = map_rows(lambda traced: fn(self._build(traced)), columns)
+            except _REFUSALS:  # it needs plain numbers, as optax's schedules do
+                tree = None
+            if tree is not None:
+                yield Table(positions, tree)
+                continue
+            each = zip(*(column.tolist() for column in values.values()), strict=True)
+            objects = (fn(self._build(dict(zip(values, own, strict=True)))) for own in each)
+            yield from _stack(positions, objects)
+
+    @functools.cached_property
+    def plain_tables(self) -> list[Table]:
+        """The objects themselves, which must not hold closures over their settings."""
+        return list(self.tables(lambda built: built))
+
+
+def _as_traced(values: np.ndarray) -> np.ndarray:
+    return values.astype(jax.dtypes.canonicalize_dtype(float if values.dtype.kind == "f" else int))
+
+
+def _data(tree: Any) -> list[Any]:
+    """The arrays in an object, and those that its functions close over."""
+    found: list[Any] = []
+    for node in jax.tree.leaves(tree, lambda node: isinstance(node, jax.tree_util.Partial)):
+        fn: Any = getattr(node, "func", None)
+        cells = inspect.getclosurevars(fn).nonlocals if getattr(fn, "__closure__", None) else {}
+        found += filter(trees.is_number, jax.tree.leaves((node, list(cells.values()))))
+    return found
+
+
+def _rows_that_fit(low: Any, high: Any, count: int) -> int:
+    """How many objects to build at a time, judging by the arrays in which two of them differ."""
+    pairs = [(a, b) for a, b in zip(_data(low), _data(high), strict=False) if a is not b]
+    if count * sum(getattr(a, "nbytes", 8) for a, _ in pairs) <= _TABLE_BYTES:
+        return count
+    varying = [a for a, b in pairs if not np.array_equal(*map(trees.key_as_data, (a, b)))]
+    return max(1, _TABLE_BYTES // max(1, sum(getattr(a, "nbytes", 8) for a in varying)))
 
 
 class Builder:
     """A problem or a method, or the function that makes one from the entries it names.
 
-    Its settings are numbered over `axes`, which lists the concrete ones first: settings that
-    differ only in traced values are then consecutive.
+    Its settings are numbered over `axes`, which lists the concrete ones first. A setting's number
+    is its position.
     """
 
     def __init__(
         self, source: Any, check: Callable[[Any], Any], names: list[str], grid: Grid
     ) -> None:
-        self.source, self.check, self.grid = source, check, grid
-        self.fixed = {name: grid.fixed[name] for name in names if name in grid.fixed}
+        self._source, self._check, self.grid = source, check, grid
+        self._fixed = {name: grid.fixed[name] for name in names if name in grid.fixed}
         self.concrete = [n for n in names if n in grid.axes and not grid.axes[n].traced]
         self.traced = [n for n in names if n in grid.axes and grid.axes[n].traced]
         self.axes = self.concrete + self.traced
-        self.named = bool(names)
 
-    def _call(self, settings: dict[str, Any]) -> Any:
-        return self.check(self.source(**settings))
+    def build(self, settings: dict[str, Any]) -> Any:
+        return self._check(self._source(**self._fixed, **settings))
 
     def at(self, places: Mapping[str, int]) -> Any:
         """The object at these places along the axes."""
         values = {name: self.grid.axes[name].values[places[name]] for name in self.axes}
-        return self._call(self.fixed | values | {n: values[n].item() for n in self.traced})
+        return self.build(values | {name: values[name].item() for name in self.traced})
 
-    def _values(self, names: list[str], position: Any) -> dict[str, Any]:
+    def values(self, names: list[str], position: Any) -> dict[str, Any]:
+        """The entries at a position, or at many, in the smaller grid of these axes."""
         places = np.unravel_index(position, self.grid.shape(names)) if names else ()
         return {n: self.grid.axes[n].values[i] for n, i in zip(names, places, strict=True)}
 
-    def _corners(self, settings: dict[str, Any]) -> list[Any]:
-        """The objects at the least and the greatest values. Building them validates the axes."""
-        values = {name: self.grid.axes[name].values for name in self.traced}
-        ends = [(v.min().item(), v.max().item()) for v in values.values()]
-        # A builder may combine entries, so the mixed corners count too, while they are few.
-        corners = (
-            list(itertools.product(*ends)) if len(ends) <= 4 else list(zip(*ends, strict=True))
+    def families(self) -> Iterator[Family]:
+        """One at a time, since each may hold data of its own."""
+        count = self.grid.count(self.traced)
+        for group in range(self.grid.count(self.concrete)):
+            positions = np.arange(group * count, (group + 1) * count)
+            yield Family(self, self.values(self.concrete, group), positions)
+
+
+def _parameters(role: str, fn: Callable[..., Any], grid: Grid) -> tuple[list[str], bool]:
+    """The entries that `fn` names, and whether it takes others through `**kwargs`."""
+    named = checks.parameters(fn)
+    if missing := [name for name, required in named.items() if required and name not in grid.names]:
+        advice = "; to minimise a plain function, pass jaxgd.objective(fn, x0)"
+        raise ValueError(
+            f"the {role} builder needs {', '.join(map(repr, missing))}, but the grid has "
+            f"{', '.join(map(repr, grid.names)) or 'no entries'}{advice * (role == 'problem')}"
         )
-
-        def build(corner: tuple[Any, ...]) -> Any:
-            return self._call(settings | dict(zip(values, corner, strict=True)))
-
-        for corner in corners[1:-1]:
-            build(corner)
-        return [build(corners[0]), build(corners[-1])]
-
-    def batches(self, admit: Callable[[Any], None] = lambda _: None) -> Iterator[Batch]:
-        """Show `admit` an object of every structure, then build the tables one at a time."""
-        if not self.named:
-            example = self._call({})
-            admit(example)
-            yield Batch(0, 1, example, example)
-            return
-        count, positions = self.grid.count(self.traced), range(self.grid.count(self.concrete))
-        groups = [self.fixed | self._values(self.concrete, position) for position in positions]
-        for settings in groups[1:]:
-            admit(self._corners(settings)[0])
-        for group, settings in enumerate(groups):
-            low, high = self._corners(settings)
-            admit(low)
-            # Two results differ in their static parts when these are fresh closures.
-            defer = trees.split(low)[1] != trees.split(high)[1]
-            rows = count if defer else _rows_that_fit(low, high, count)
-            for first in range(0, count, rows):
-                span = np.arange(first, min(first + rows, count))
-                table = self._table(settings, span, defer) if self.traced or defer else low
-                yield Batch(group * count + first, len(span), table, low)
-
-    def _table(self, settings: dict[str, Any], span: np.ndarray, defer: bool) -> Any:
-        values = self._values(self.traced, span)
-        dtypes = {name: float if v.dtype.kind == "f" else int for name, v in values.items()}
-        columns = {name: Column(jnp.asarray(v.astype(dtypes[name]))) for name, v in values.items()}
-        if defer:
-            return Deferred(self.source, self.check, settings | columns)
-        try:
-            return map_rows(lambda traced: self._call(settings | traced), columns)
-        except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
-            error.add_note(
-                f"The grid entries {self.traced} are traced, so a builder must use jax.numpy on "
-                "them. To get plain values instead, label them: {v: v for v in values}."
-            )
-            raise
-
-
-def _rows_that_fit(low: Any, high: Any, count: int) -> int:
-    """How many objects to build at a time, judging by the leaves in which two of them differ."""
-    pairs = list(zip(trees.split(low)[0], trees.split(high)[0], strict=True))
-    if count * sum(getattr(a, "nbytes", 8) for a, _ in pairs) <= _TABLE_BYTES:
-        return count
-    varying = [a for a, b in pairs if a is not b and not jnp.array_equal(a, b)]
-    return max(1, _TABLE_BYTES // max(1, sum(getattr(a, "nbytes", 8) for a in varying)))
+    parameters = inspect.signature(fn).parameters.values()
+    return [n for n in grid.names if n in named], any(p.kind is p.VAR_KEYWORD for p in parameters)
 
 
 class Role(NamedTuple):

@@ -1,13 +1,17 @@
 """The results of a sweep, gathered piece by piece into an xarray Dataset."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import jax
+import jaxlib
 import numpy as np
+import optax
 import xarray as xr
 
+import jaxgd
 from jaxgd.methods.base import Recurrence
 from jaxgd.problems.base import Modes
 from jaxgd.solver.options import BUILT_IN_METRICS, Options
@@ -41,6 +45,22 @@ Piece: TypeAlias = dict[str, Any]
 """Some runs' results: their "cells", then "end/<name>" and "history/<name>" with a row each."""
 
 
+def environment(device: Any) -> dict[str, str]:
+    """What made the results."""
+    versions = {f"{m.__name__}_version": m.__version__ for m in (jaxgd, jax, jaxlib, optax)}
+    return versions | {"device": device.device_kind}
+
+
+def stopping_rules(options: Options) -> dict[str, Any]:
+    """The options that are plain numbers, by the names they have in a Dataset."""
+    rules: dict[str, Any] = {
+        "fixed_steps" if options.fixed_length else "max_steps": int(options.max_steps)
+    }
+    if options.tol is not None:
+        rules |= {"tol": options.tol, "atol": options.atol}
+    return rules | ({"until": json.dumps(options.until)} if options.until else {})
+
+
 def as_piece(cells: np.ndarray, solution: Solution) -> Piece:
     ends = {name: getattr(solution, name) for name in MEASURED} | solution.metrics
     piece = {"cells": cells}
@@ -70,12 +90,12 @@ def _blank(shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
 
 
 class Results:
-    def __init__(self, grid: Grid, options: Options, keep_params: bool) -> None:
+    def __init__(self, grid: Grid, options: Options) -> None:
         self._grid, self._options = grid, options
         self._variables: dict[str, _Variable] = {}
         self._stored_as: dict[str, str] = {}
         metrics = set(options.reported) - set(BUILT_IN_METRICS)
-        taken = {*_OWN_NAMES, *options.reported, *["x", "state"] * keep_params}
+        taken = {*_OWN_NAMES, *options.reported, *["x", "state"] * options.keep_params}
         for argument, clash in (
             ("grid", taken & set(grid.names)),
             ("metrics", metrics & set(_OWN_NAMES)),

@@ -7,11 +7,42 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxgd import capacity
+
+_BYTES_OF_A_CELL = 128  # its results, and the indices that lead to it
+
 
 class Axis(NamedTuple):
     labels: np.ndarray  # the coordinate in the Dataset
     values: Any  # what builders are given
     traced: bool
+
+
+class Runs(NamedTuple):
+    """Some cells, and the rows that make them in a table of problems and one of methods."""
+
+    cells: np.ndarray
+    problem_rows: np.ndarray
+    method_rows: np.ndarray
+
+    def select(self, chosen: Any) -> "Runs":
+        return Runs(*(array[chosen] for array in self))
+
+    def of_methods(self, rows: np.ndarray) -> "Runs":
+        """Those with one of these methods, whose places among them become their rows."""
+        places = np.full(1 + max(self.method_rows.max(), rows.max()), -1, self.method_rows.dtype)
+        if len(rows) == len(places):
+            return self
+        places[rows] = np.arange(len(rows))
+        runs = self._replace(method_rows=places[self.method_rows])
+        return runs.select(runs.method_rows >= 0)
+
+
+def require_room(cells: int, bytes_each: int = 0) -> None:
+    """Refuse a sweep whose results cannot fit on the host."""
+    advice = "use a smaller grid, or keep less of each run (history, metrics, keep_params)"
+    needed = cells * (_BYTES_OF_A_CELL + bytes_each)
+    capacity.require(needed, f"the results of {cells:,} runs", advice)
 
 
 def _is_traced(name: str, values: np.ndarray) -> bool:
@@ -55,6 +86,7 @@ class Grid:
     def __init__(self, entries: Mapping[str, Any]) -> None:
         if not isinstance(entries, Mapping):
             raise TypeError(f"grid must be a dict from names to values, not {entries!r}")
+        require_room(math.prod(len(entry) for entry in entries.values() if _is_axis(entry)))
         self.names = list(entries)
         self.axes: dict[str, Axis] = {}
         self.fixed: dict[str, Any] = {}

@@ -1,6 +1,7 @@
 """Where a sweep runs: the devices of this process, and its share among several processes."""
 
 import io
+import json
 from typing import Any, NamedTuple
 
 import jax
@@ -29,6 +30,21 @@ class Host(NamedTuple):
         lengths = lengths.astype(np.int64) @ [2**30, 1]
         everyone = multihost_utils.process_allgather(np.pad(own, (0, lengths.max() - len(own))))
         return [dict(np.load(io.BytesIO(b[:n]))) for b, n in zip(everyone, lengths, strict=True)]
+
+    def agree(self, ours: dict[str, Any]) -> None:
+        """Raise unless every host has the same JSON values. All hosts must call it."""
+        everyone = self.exchange({"json": json.dumps(ours)}) if self.size > 1 else []
+        for rank, theirs in enumerate(everyone):
+            if name := first_difference(ours, json.loads(theirs["json"].item())):
+                raise ValueError(
+                    f"every host must ask for the same sweep, but host {rank} has another {name}; "
+                    "to sweep on one host alone, pass device=jax.local_devices()"
+                )
+
+
+def first_difference(ours: dict[str, Any], theirs: dict[str, Any]) -> str | None:
+    names = ours | theirs
+    return next((n for n in names if json.dumps(ours.get(n)) != json.dumps(theirs.get(n))), None)
 
 
 def find_host(device: Any) -> Host:

@@ -1,14 +1,19 @@
-"""How a batch of runs is cut up for a device. Every device runs the same engine."""
+"""How runs are cut into tiles for a device. Every device runs the same loop."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from jaxgd import trees
-from jaxgd.methods.base import Method
-from jaxgd.solver.pace import Blocks, Pace
-from jaxgd.solver.run import BLOCK
-from jaxgd.sweeps.threads import cores
-from jaxgd.trees import Params
+import jax
+import jax.numpy as jnp
+
+from jaxgd import capacity, tracing, trees
+from jaxgd.problems.base import Problem
+from jaxgd.solver.batch import Layout, row_shapes, unzip
+from jaxgd.solver.programs import Programs
+from jaxgd.solver.run import Run
+from jaxgd.solver.termination import STALL_STEPS
+from jaxgd.tracing.jaxprs import arrays_made
 
 _CPU_OPTIONS = (
     ("xla_cpu_prefer_vector_width", 512),
@@ -16,128 +21,169 @@ _CPU_OPTIONS = (
     ("xla_cpu_enable_concurrency_optimized_scheduler", False),
     ("xla_cpu_copy_insertion_use_region_analysis", True),
 )
-_CPU_TILE_BYTES = 2**28
-_COPIES_OF_X = 24  # the state, the marks of a run, the window of steps and their temporaries
-_HEAVY_BYTES = 2**16  # made by one run in one step
-_SMALL = 1024  # unknowns; up to here, runs go on the last axis
-
-# Each gear replays the block that the one before threw away, in one round trip.
-_GEOMETRIC_GEARS = (
-    Blocks((257,), "ends", 64),
-    Blocks((33,), "ends", 32, 8),
-    Blocks((5,), "ends", 4, 7),
-)
-_GEARS = (Blocks((257,), "entries", 32), Blocks((33,), "steps", 16, 8), Blocks((5,), "steps", 4, 7))
-_FULL_BYTES = 2**30  # of work in a tile; a wider one runs no faster per run
-_HALF_A_WARP = 16
+_DIAGONAL_OPTIONS = (("xla_backend_optimization_level", 1),)  # as fast, and sooner compiled
+_BUSY_CORES_OPTIONS = (("xla_disable_hlo_passes", "cpu-parallel-task-assigner"),)
 _GPU_OPTIONS = (("xla_gpu_enable_triton_gemm", False),)
+_COPIES_OF_X = 16  # the iterate, its snapshot and the window of steps
+_CPU_CALL_BYTES = 2**23
+_CPU_TILE_BYTES = 2**22  # more would fall out of a core's cache
+# A CPU has the runs on the last axis up to these sizes, and from this number.
+_FEW_UNKNOWNS, _SMALL_ARRAY, _VECTORISED_RUNS = 1024, 512, 24
+_ACCELERATOR_TILE_BYTES = 2**30  # of state; a wider tile is no faster per run
+_RUNS_TO_SHARE_DATA = 32
+_HALF_A_WARP = 16
+_evaluations = tracing.Cache(64)
 
 
-class Demand(NamedTuple):
-    """What a batch of runs asks of a device.
+class Workload(NamedTuple):
+    """What some runs that share their code ask of a device.
 
     Attributes:
-        cheap: the problem is a diagonal quadratic.
-        own_bytes: what each run keeps besides its working state: data and records.
-        step_bytes: what it makes and drops within a step.
-        ragged: the runs end at different steps, and nothing foretells which.
-        saved: finished runs are wanted as soon as they end.
+        state_bytes: about what each run keeps from call to call, with its own data.
+        step_bytes: all the arrays that it makes for one value, as a measure of its work.
+        largest_array: the number of entries in the largest of those.
+        diagonal: the problem is a diagonal quadratic, so a step costs less than a check.
+        geometric: the method's `geometric_modes`.
+        problems: how many different ones the runs have.
+        own_data: each of those has far more data than unknowns.
+        draws: each step draws random numbers, which runs with the same seed can share.
     """
 
     runs: int
-    x0: Params
-    method: Method
-    cheap: bool
-    own_bytes: int = 0
-    step_bytes: int = 0
-    ragged: bool = False
-    saved: bool = False
-
-    @property
-    def kept_bytes(self) -> int:
-        return (
-            self.own_bytes + _COPIES_OF_X * trees.size(self.x0) * trees.real_dtype(self.x0).itemsize
-        )
-
-    @property
-    def run_bytes(self) -> int:
-        return self.kept_bytes + self.step_bytes
+    unknowns: int
+    state_bytes: int
+    step_bytes: int
+    largest_array: int = 0
+    diagonal: bool = False
+    geometric: bool = False
+    problems: int = 1
+    own_data: bool = False
+    draws: bool = False
 
 
 class Plan(NamedTuple):
-    """The shape of the work.
+    """`workers` is the number of threads that make calls."""
 
-    Attributes:
-        width: runs in a tile. They share a loop, which ends when the last of them does.
-        tiles_per_call: the most tiles that a device runs in one call of the compiled code.
-        workers: threads making those calls.
-        run_axis: where the runs lie in every array of a tile, 0 or -1.
-        devices: how many share each call.
-        in_rounds: pause now and then to pack the unfinished runs into fewer tiles.
-    """
-
-    width: int
-    tiles_per_call: int
+    layout: Layout
     workers: int
-    run_axis: int
-    pace: Pace
-    compiler_options: tuple[tuple[str, Any], ...] = ()
-    devices: int = 1
-    in_rounds: bool = False
-
-    @property
-    def runs_per_call(self) -> int:
-        return self.devices * self.tiles_per_call * self.width
 
 
-def make_plan(platform: str, devices: int, free_bytes: int, demand: Demand) -> Plan:
-    """Plan runs that share their compiled code, for devices with so much memory each."""
-    plan = _for_cpu(devices, demand) if platform == "cpu" else _for_accelerator(platform, demand)
-    budget = free_bytes // (4 * plan.workers)
-    width = min(plan.width, math.ceil(demand.runs / devices))
-    width = max(1, min(width, _power_of_two(budget / demand.run_bytes, math.floor)))
-    tiles = math.ceil(demand.runs / width)
-    plan = plan._replace(width=width, devices=min(devices, tiles))
-    per_call = tiles / plan.devices / plan.workers
-    # Rounds take twice as long to compile, and a CPU's narrow tiles waste little without them.
-    if demand.ragged and (demand.saved or per_call > (16 if platform == "cpu" else 1)):
-        fitting = _power_of_two(budget / (width * demand.kept_bytes), math.floor)
-        tiles_per_call = min(_power_of_two(per_call, math.ceil), fitting, 256)
-        return plan._replace(tiles_per_call=tiles_per_call, in_rounds=True)
-    return plan
-
-
-def _power_of_two(number: float, rounding: Any) -> int:
-    """So that a little more or less, of runs or of free memory, compiles nothing new."""
-    return 2 ** rounding(math.log2(max(number, 1)))
-
-
-def _for_cpu(devices: int, demand: Demand) -> Plan:
-    # A tile should fit the L1 cache. XLA vectorises 32 runs at a time, and the 8 more keep
-    # the arrays from lying a multiple of 4 KiB apart, which stalls their loads.
-    width = 8 + 32 * min(4, max(1, 32 // trees.size(demand.x0)))
-    workers, heavy = max(1, cores() // devices), demand.step_bytes > _HEAVY_BYTES
-    if heavy:  # a step is long enough to be vectorised by itself, so wait for fewer runs
-        width = min(16, math.ceil(demand.runs / devices / workers))
-    width = max(1, min(width, _CPU_TILE_BYTES // demand.run_bytes))
-    geometric = demand.method.geometric_modes
-    run_axis = 0 if heavy or trees.size(demand.x0) > _SMALL else -1
-    gear = Blocks((257, 33), "ends", 4) if geometric else Blocks((33,), "steps", 1)
-    pace = Pace((gear,) * demand.cheap, 1, run_axis == -1, demand.method.has_linear_rate)
-    fitting = _CPU_TILE_BYTES // 16 // (width * demand.run_bytes)
-    several = not heavy and demand.runs > 2 * workers * width
-    tiles_per_call = max(1, min(fitting, 32 if demand.cheap else 4 * several))
-    return Plan(width, tiles_per_call, workers, run_axis, pace, _CPU_OPTIONS)
-
-
-def _for_accelerator(platform: str, demand: Demand) -> Plan:
-    """Launches and round trips are the cost: wide tiles, and many steps to each of them."""
-    width = _power_of_two(_FULL_BYTES / demand.run_bytes, math.floor)
-    gears = _GEOMETRIC_GEARS if demand.method.geometric_modes else _GEARS
-    pace = Pace(gears, stride=5) if demand.cheap else Pace(stride=BLOCK)
-    pace = pace._replace(measures_rate=demand.method.has_linear_rate)
-    run_axis = -1 if trees.size(demand.x0) < _HALF_A_WARP else 0
-    # With cheap steps the host's part is as long as the device's, and threads overlap the two.
-    return Plan(
-        width, 1, 3 if demand.cheap else 1, run_axis, pace, _GPU_OPTIONS * (platform == "gpu")
+def workload(run: Run, runs: int) -> Workload:
+    problem, columns = row_shapes(run.problem), unzip((run.problem, run.metrics))[0]
+    problems = len(columns[0]) if columns else 1
+    x_bytes, data_bytes = capacity.nbytes(problem.x0), capacity.nbytes(columns) // problems
+    arrays = [] if problem.is_diagonal else _arrays_of_one_value(problem)
+    return Workload(
+        runs=runs,
+        unknowns=trees.size(problem.x0),
+        state_bytes=_COPIES_OF_X * x_bytes + run.options.recorded_bytes(problem.x0) + data_bytes,
+        step_bytes=capacity.nbytes(arrays),
+        largest_array=max((array.size for array in arrays), default=0),
+        diagonal=problem.is_diagonal,
+        geometric=bool(run.method.geometric_modes),
+        problems=problems,
+        own_data=data_bytes > 8 * x_bytes + 512,
+        draws=run.is_training,
     )
+
+
+def _arrays_of_one_value(problem: Problem) -> list[Any]:
+    numbers, skeleton = trees.split(problem)
+
+    def value(numbers: list[Any]) -> Any:
+        function = skeleton.fill(numbers).for_step(jnp.int32(0))
+        return function.value(function.start)
+
+    def measure() -> list[Any]:
+        return arrays_made(jax.make_jaxpr(value)(numbers).jaxpr)
+
+    return _evaluations.get((skeleton, *map(jax.typeof, numbers)), measure)
+
+
+def make_plan(platform: str, devices: int, work: Workload, widest: int) -> Plan:
+    """The plan for tiles of at most `widest` runs."""
+    layout, workers = (
+        _for_cpu(devices, work) if platform == "cpu" else _for_accelerator(platform, devices, work)
+    )
+    width, each = min(layout.width, widest), math.ceil(work.runs / work.problems)
+    if (
+        work.problems > 1
+        and (work.own_data or work.draws)
+        and each >= min(width, _RUNS_TO_SHARE_DATA)
+    ):
+        layout, width = layout._replace(shares_problem=True), min(width, each)
+    groups = work.problems if layout.shares_problem else 1
+    tiles = groups * math.ceil(work.runs / groups / width)
+    return Plan(layout._replace(width=width, devices=min(devices, tiles)), workers)
+
+
+def compile_plan(run: Run, runs: int, devices: Sequence[Any]) -> tuple[Programs, int]:
+    """The programs for the widest tiles that fit, and the number of threads to call them.
+
+    The first width is a hopeful guess. The compiler then says how much memory it really takes.
+    """
+    work, device = workload(run, runs), devices[0]
+    free = (
+        capacity.free_bytes(device)
+        if runs * (work.state_bytes + work.step_bytes) > 2**24
+        else 2**32
+    )
+    widest = _power_of_two(free / 4 / (work.state_bytes + 4 * work.largest_array))
+    while True:
+        layout, workers = make_plan(device.platform, len(devices), work, widest)
+        programs = Programs(run, layout, devices)
+        needed = programs.call_bytes * min(workers, math.ceil(runs / layout.size))
+        if needed <= free / 2:
+            return programs, workers
+        if layout.width == 1:
+            advice = "use less data a step, or record less"
+            capacity.require(programs.call_bytes, "the runs", advice, device)
+            return programs, 1
+        widest = _power_of_two(layout.width * free / 2 / needed)
+
+
+def _power_of_two(number: float) -> int:
+    """Rounded down, so that a little more or less, of runs or of memory, compiles nothing new."""
+    return 2 ** math.floor(math.log2(max(number, 1)))
+
+
+def _for_cpu(devices: int, work: Workload) -> Plan:
+    """A thread for each core, on tiles that stay in its cache."""
+    workers = max(1, capacity.cores() // devices)
+    share = math.ceil(work.runs / devices / workers)
+    small_arrays = work.unknowns <= _FEW_UNKNOWNS and work.largest_array <= _SMALL_ARRAY
+    if small_arrays and work.runs / devices >= _VECTORISED_RUNS:
+        # XLA vectorises 32 runs at a time. Arrays that lie a multiple of 4 KiB apart stall each
+        # other's loads, which 8 more runs prevent. Drawing a minibatch is paid once a tile.
+        spare = 8 * (work.diagonal or work.unknowns % 16 == 0)
+        most = (
+            _CPU_TILE_BYTES // work.step_bytes // 32 if work.draws else min(4, 32 // work.unknowns)
+        )
+        run_axis, width = -1, spare + 32 * max(1, min(most, math.ceil((share - spare) / 32)))
+    else:  # a step is vectorised by itself, so fewer runs need wait for each other
+        fitting = _power_of_two(_CPU_TILE_BYTES / max(work.step_bytes, work.state_bytes))
+        run_axis, width = 0, min(fitting if work.draws else 16, fitting, share)
+    # Each thread should get several calls, so that all finish together.
+    tiles = min(
+        32, _CPU_CALL_BYTES / width / (work.state_bytes + work.step_bytes), share / width / 2
+    )
+    options: tuple[Any, ...] = _CPU_OPTIONS + _DIAGONAL_OPTIONS * work.diagonal
+    options += _BUSY_CORES_OPTIONS * (work.runs > width * (workers * devices - 1))
+    unroll = (4 if work.geometric else 1) * work.diagonal
+    return Plan(Layout(run_axis, width, _power_of_two(tiles), 1, unroll, 1, options), workers)
+
+
+def _for_accelerator(platform: str, devices: int, work: Workload) -> Plan:
+    """Launches and round trips are the cost: wide tiles, and many steps to each of them."""
+    layout = Layout(
+        run_axis=-1 if work.unknowns < _HALF_A_WARP else 0,
+        width=min(
+            _power_of_two(_ACCELERATOR_TILE_BYTES / work.state_bytes),
+            math.ceil(work.runs / devices),
+        ),
+        unroll=(32 if work.geometric else 8) * work.diagonal,
+        stride=8 if work.diagonal else STALL_STEPS,
+        compiler_options=_GPU_OPTIONS * (platform == "gpu"),
+    )
+    # With cheap steps the host's part is as long as the device's, and threads overlap the two.
+    return Plan(layout, 3 if work.diagonal else 1)

@@ -1,17 +1,18 @@
 """Theory's part in a sweep: it records what to expect, and decides the order of the runs."""
 
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax import lax
 
-from jaxgd import trees
-from jaxgd.methods.base import Recurrence
-from jaxgd.problems.base import Eigenbasis
-from jaxgd.problems.quadratic import ConstantHessian
+from jaxgd import capacity, tracing
+from jaxgd.methods.base import Method, Recurrence
+from jaxgd.problems.base import Eigenbasis, Modes, Problem
+from jaxgd.solver.batch import unzip
 from jaxgd.solver.options import Options
-from jaxgd.sweeps.builders import Batch, Builder, Deferred, Runs, built
+from jaxgd.solver.termination import DIVERGENCE
+from jaxgd.sweeps.builders import Builder, Family, Table, map_rows, on_host
 from jaxgd.sweeps.dataset import (
     DERIVED_VARIABLE,
     MODE_VARIABLES,
@@ -19,45 +20,48 @@ from jaxgd.sweeps.dataset import (
     SHAPES_VARIABLE,
     Results,
 )
-from jaxgd.sweeps.tables import map_rows, on_host, unzip
-from jaxgd.sweeps.threads import in_parallel
+from jaxgd.sweeps.grid import Runs
 from jaxgd.theory.linearization import recurrence_or_nan
-from jaxgd.theory.outlook import Extremes, extremes, outlook
+from jaxgd.theory.rates import roots
 from jaxgd.theory.spectra import modes_under
 from jaxgd.trees import Params
 
 _RUNS_AT_A_TIME = 2**15
+_METHODS_AT_A_TIME = 1024  # deriving a recurrence takes several trial runs of each
 _NEIGHBOURS = 16
+_derive = tracing.jit(recurrence_or_nan)
 
 
-@trees.jit
-def _derive(table: Any, like: Params) -> Recurrence:
-    columns, assemble = unzip(table)
+def _shares_preconditioner(family: Family) -> bool:
+    """If not, each run may have a spectrum of its own."""
+    own = family.example.preconditioner()
+    if own is None:
+        return True
+    if family.makes_closures and tracing.holds_user_code(own):
+        return False
+    tables = list(family.tables(lambda method: [method.preconditioner()]))
+    return len(tables) == 1 and not unzip(tables[0].tree)[0]
 
-    def one(values: list[Any]) -> Recurrence:
-        return recurrence_or_nan(built(assemble(values)), like)
 
-    return lax.map(one, columns, batch_size=1024) if columns else one([])
+def _recurrence(family: Family, like: Params) -> Recurrence | None:
+    """The closed form of every method in the family, in float64; NaN for those that have none."""
 
+    def declared(method: Method) -> Any:
+        """A closed form is worked out in float64, from the hyperparameters as the run has them."""
+        return jax.tree.map(
+            lambda a: a.astype(float) if np.ndim(a) == 1 else a, method
+        ).recurrence()
 
-def _recurrence(methods: Batch, like: Params) -> Recurrence | None:
-    """The closed form of every method in the batch, in float64; NaN for those that have none."""
-    deferred = isinstance(methods.table, Deferred)
-    preconditioned = methods.example.preconditioner() is not None
-    if preconditioned and (deferred or unzip(methods.table.preconditioner())[0]):
-        return None  # each run may have a spectrum of its own
-    if deferred or methods.example.recurrence() is None:
-        if not methods.example.has_linear_rate:
-            return None
-        derived = np.array(_derive(methods.table, like), float).reshape(4, -1)
-        known = not np.isnan(derived).all()
-        return Recurrence(*np.broadcast_to(derived, (4, methods.size))) if known else None
-
-    def widen(leaf: Any) -> Any:
-        return leaf.astype(float, copy=False) if np.ndim(leaf) == 1 else leaf
-
-    stacked = jax.tree.map(widen, on_host(methods.table, methods.size))
-    return Recurrence(*(np.broadcast_to(c, methods.size) for c in stacked.recurrence()))
+    if not family.example.has_linear_rate or not _shares_preconditioner(family):
+        return None
+    found = np.empty((len(Recurrence._fields), len(family.positions)))
+    derives = family.makes_closures or family.example.recurrence() is None
+    derived = partial(family.tables, lambda method: _derive(method, like), _METHODS_AT_A_TIME)
+    for positions, tree in derived() if derives else family.plain_tables:
+        rows = on_host(tree, len(positions))
+        for column, values in zip(found, rows if derives else declared(rows), strict=True):
+            column[positions - family.positions[0]] = values
+    return None if np.isnan(found).all() else Recurrence(*found)
 
 
 class Predictor:
@@ -65,12 +69,12 @@ class Predictor:
         self,
         problems: Builder,
         methods: Builder,
-        batches: list[Batch],
+        families: list[Family],
         options: Options,
         results: Results,
     ) -> None:
         self._options, self._put, self._grid = options, results.put, problems.grid
-        predictable = [batch.example for batch in batches if batch.example.has_linear_rate]
+        predictable = [family.example for family in families if family.example.has_linear_rate]
         plain = [method.preconditioner() is None for method in predictable]
         self.needs_basis = any(
             m.preconditioner() is None and m.recurrence() is not None for m in predictable
@@ -79,55 +83,98 @@ class Predictor:
         self._mode_axes = problems.axes + ([] if all(plain) else methods.concrete)
 
     def record(
-        self, runs: Runs, problems: Batch, methods: Batch, basis: Eigenbasis | None
+        self,
+        runs: Runs,
+        example: Problem,
+        problems: Table,
+        family: Family,
+        basis: Eigenbasis | None,
     ) -> np.ndarray | None:
         """Record what theory says of the runs; return their rough lengths, if it says anything."""
-        quadratic = isinstance(problems.example, ConstantHessian)
-        if not quadratic or isinstance(problems.table, Deferred):
-            return None
-        recurrence = _recurrence(methods, problems.example.start)
+        recurrence = _recurrence(family, example.start) if example.is_quadratic else None
         if recurrence is None:
             return None
-        preconditioner = methods.example.preconditioner()
+        preconditioner = family.example.preconditioner()
         found: Any = (None if basis is None else basis.modes, None)
         if preconditioner is not None or basis is None:
-            found = map_rows(lambda problem: modes_under(problem, preconditioner), problems.table)
-        modes, shapes = on_host(found, problems.size)
+            found = map_rows(lambda problem: modes_under(problem, preconditioner), problems.tree)
+        modes, shapes = on_host(found, len(problems.positions))
         if modes is None:
             return None
-        self._record_methods(methods, recurrence)
+        self._record_methods(family, recurrence)
         self._record_modes(runs, (*modes, shapes))
-        return self._record_rates(runs, extremes(modes), recurrence)
+        return self._record_rates(runs, _extremes(modes), recurrence, modes.epsilon[0])
 
-    def _record_methods(self, methods: Batch, recurrence: Recurrence) -> None:
-        cells = self._grid.first_cells(self._method_axes, methods.start + np.arange(methods.size))
+    def _record_methods(self, family: Family, recurrence: Recurrence) -> None:
+        cells = self._grid.first_cells(self._method_axes, family.positions)
         for name, values in zip(RECURRENCE_VARIABLES, recurrence, strict=True):
             self._put(name, self._method_axes, cells, values)
-        if methods.example.recurrence() is None:
+        if family.example.recurrence() is None:
             self._put(DERIVED_VARIABLE, self._method_axes, cells, ~np.isnan(recurrence.gain))
 
     def _record_modes(self, runs: Runs, variables: tuple[Any, ...]) -> None:
-        every_row = np.arange(runs.problem_rows[-1] + 1, dtype=runs.problem_rows.dtype)
-        firsts = runs.select(np.searchsorted(runs.problem_rows, every_row))
+        firsts = runs.select(np.flatnonzero(np.diff(runs.problem_rows, prepend=-1)))
         for name, values in zip((*MODE_VARIABLES, SHAPES_VARIABLE), variables, strict=True):
             if values is not None:
                 inner = ["unknown", "mode"][3 - values.ndim :]
                 self._put(name, self._mode_axes, firsts.cells, values[firsts.problem_rows], inner)
 
-    def _record_rates(self, runs: Runs, ends: Extremes, recurrence: Recurrence) -> np.ndarray:
+    def _record_rates(
+        self, runs: Runs, ends: "_Extremes", recurrence: Recurrence, eps: float
+    ) -> np.ndarray:
         lengths, axes = np.empty(runs.cells.size, np.float32), list(self._grid.axes)
+        # A run of fixed length still halts once, where its steps fade into rounding.
+        tol = float(self._options.tol or (1e-8 if eps < 1e-10 else 1e-3))
 
-        def foresee(first: int) -> None:
+        def predict(first: int) -> None:
             part = slice(first, first + _RUNS_AT_A_TIME)
             cells, problem_rows, method_rows = (rows[part].astype(np.intp) for rows in runs)
             own = Recurrence(*(column.take(method_rows) for column in recurrence))
-            rate, length = outlook(ends, problem_rows, own, float(self._options.tol or 1e-8))
+            rate, length = _predict(ends, problem_rows, own, tol)
             np.minimum(length, np.float32(self._options.max_steps), out=lengths[part])
+            if self._options.fixed_length:  # those that diverge end first
+                lengths[part] += np.float32(self._options.max_steps) * (rate < 1)
             self._put("predicted_rate", axes, cells, rate)
 
         self._put("predicted_rate", axes, runs.cells[:0], np.empty(0))  # before threads share it
-        in_parallel(foresee, range(0, runs.cells.size, _RUNS_AT_A_TIME))
+        capacity.in_parallel(predict, range(0, runs.cells.size, _RUNS_AT_A_TIME))
         return lengths
+
+
+class _Extremes(NamedTuple):
+    """The least and the greatest mode present, as two rows with an entry per problem.
+
+    The recurrences with a factor below any bound form a triangle in (s, p), and (s, p) is
+    affine in λ. So the slowest mode is always one of these two.
+    """
+
+    eigenvalues: np.ndarray
+    log_share: np.ndarray  # of the starting gradient
+
+
+@np.errstate(all="ignore")
+def _extremes(modes: Modes) -> _Extremes:
+    """`modes` has a row per problem."""
+    present = modes.gradient != 0
+    least = np.where(present, modes.eigenvalues, np.inf).argmin(axis=1)
+    greatest = np.where(present, modes.eigenvalues, -np.inf).argmax(axis=1)
+    ends = np.arange(len(present)), np.stack([least, greatest])
+    share = np.abs(modes.gradient[ends]) / np.abs(modes.gradient).max(axis=1)
+    eigenvalues = np.where(present[ends], modes.eigenvalues[ends], np.nan)
+    return _Extremes(eigenvalues.astype(float), np.log(share).astype(np.float32))
+
+
+@np.errstate(all="ignore")
+def _predict(
+    ends: _Extremes, problem_rows: np.ndarray, recurrence: Recurrence, tol: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each run's asymptotic rate, and a rough number of steps that is good for sorting."""
+    eigenvalues, share = (rows.take(problem_rows, axis=1) for rows in ends)
+    factors = roots(recurrence, eigenvalues).larger
+    rate, decay = np.maximum(*factors), np.log(factors.astype(np.float32))
+    shrinking = np.maximum(*((np.log(np.float32(tol)) - share) / np.minimum(decay, -1e-9)))
+    growing = np.minimum(*((np.log(np.float32(DIVERGENCE)) - share) / np.maximum(decay, 1e-9)))
+    return rate, np.fmax(np.where(rate < 1, shrinking, growing), 0)
 
 
 def longest_first(lengths: np.ndarray) -> np.ndarray:

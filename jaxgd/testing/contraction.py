@@ -11,9 +11,9 @@ from jaxgd import checks
 from jaxgd.problems.base import Problem
 from jaxgd.solver.solution import Solution
 from jaxgd.sweeps.dataset import DERIVED_VARIABLE
-from jaxgd.testing.records import as_record, expectations, flat, grid_names
-from jaxgd.testing.replays import add_replays
-from jaxgd.testing.verdicts import assert_within_slack, fail_as_empty
+from jaxgd.testing.failure import assert_within_slack, fail_as_empty
+from jaxgd.testing.records import as_record, expectations, grid_names, per_cell
+from jaxgd.testing.replay import add_replays
 
 Claim: TypeAlias = float | np.ndarray | xr.DataArray | Callable[..., Any] | None
 
@@ -105,20 +105,20 @@ def assert_contraction(
     record = as_record(runs, problem, method)
     runs = record.runs
     cells = runs["steps"]
-    rate, real = flat(runs["rate"], cells), cells.notnull().values.ravel()  # `where` leaves NaN
+    rate, real = per_cell(runs["rate"], cells), cells.notnull().values.ravel()  # `where` leaves NaN
     if np.isnan(rate[real]).all():
         fail_as_empty("every rate is NaN" if real.any() else "there are no runs")
 
     theory = expectations(runs, cells)
     on_record = theory.rate != np.inf
-    derived = flat(runs.get(DERIVED_VARIABLE, xr.DataArray(False)), cells) == 1
+    derived = per_cell(runs.get(DERIVED_VARIABLE, xr.DataArray(False)), cells) == 1
     refusal = add_replays(theory, derived, record)
     predicted = theory.rate
     if "predicted_rate" in runs:
-        predicted = np.where(on_record, flat(runs["predicted_rate"], cells), predicted)
+        predicted = np.where(on_record, per_cell(runs["predicted_rate"], cells), predicted)
     verified, settled = np.isfinite(theory.grad_norm_slack), np.isfinite(theory.rate_slack)
     margin = theory.rate_slack + theory.rate_rounding
-    grad_norm = flat(runs["grad_norm"], cells)
+    grad_norm = per_cell(runs["grad_norm"], cells)
     grad_norm = np.where(theory.overflows == 1, np.fmin(grad_norm, theory.grad_norm), grad_norm)
     comparisons = [
         _Comparison(
@@ -168,7 +168,7 @@ def _claimed(name: str, claim: Any, runs: xr.Dataset, cells: xr.DataArray) -> np
         claim = xr.apply_ufunc(fn, *(runs[n] for n in names)) if names else claim()
     try:
         if isinstance(claim, xr.DataArray):
-            return flat(xr.align(cells, claim, join="left")[1], cells).astype(float)
+            return per_cell(xr.align(cells, claim, join="left")[1], cells).astype(float)
         return np.broadcast_to(np.asarray(claim, float), cells.shape).ravel()
     except ValueError as error:
         raise ValueError(f"{name} does not fit the runs, {dict(cells.sizes)}: {error}") from None

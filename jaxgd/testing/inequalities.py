@@ -20,7 +20,7 @@ from jaxgd.methods.mirror import DEFAULT_START, MAX_EXPONENT
 from jaxgd.problems.base import Problem
 from jaxgd.problems.objective import objective
 from jaxgd.solver.solution import Solution
-from jaxgd.testing.verdicts import assert_within_slack, fail_as_empty
+from jaxgd.testing.failure import assert_within_slack, fail_as_empty
 from jaxgd.trees import Params
 
 ProblemLike: TypeAlias = Problem | Callable[[Params], Any]

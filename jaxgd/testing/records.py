@@ -1,6 +1,5 @@
 """Theory for every run of a Dataset, from what the Dataset itself records."""
 
-import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -21,22 +20,22 @@ from jaxgd.sweeps.dataset import (
     RECURRENCE_VARIABLES,
     SHAPES_VARIABLE,
 )
-from jaxgd.theory.expectation import Expectation, Facts, expect
+from jaxgd.testing.expectation import Expectation, Facts, expect
 from jaxgd.theory.linearization import Linearized, NoRate
 from jaxgd.theory.spectra import modes_under
 
 _NUMBERS_AT_A_TIME = 2**15
 
 
-def flat(variable: xr.DataArray, cells: xr.DataArray) -> np.ndarray:
+def per_cell(variable: xr.DataArray, cells: xr.DataArray) -> np.ndarray:
     """The variable's value in each cell."""
     return variable.variable.set_dims(dict(cells.sizes)).values.ravel()
 
 
 def grid_names(argument: str, fn: Callable[..., Any], runs: xr.Dataset | xr.DataArray) -> list[str]:
     """The coordinates that a user's function asks for."""
-    parameters = inspect.signature(fn).parameters.values()
-    names = [p.name for p in parameters if p.name in runs.coords or p.default is p.empty]
+    named = checks.parameters(fn)
+    names = [name for name, required in named.items() if required or name in runs.coords]
     if missing := [name for name in names if name not in runs.coords]:
         raise ValueError(f"{argument} takes {missing[0]!r}, but the grid has {list(runs.coords)}")
     return names
@@ -95,7 +94,7 @@ class _Lookup:
         inner = [dim for dim in ("unknown", "mode") if dim in variable.dims]
         variable = variable.transpose(..., *inner)
         outer = variable.isel(dict.fromkeys(inner, 0))
-        self.rows = flat(outer.copy(data=np.arange(outer.size).reshape(outer.shape)), cells)
+        self.rows = per_cell(outer.copy(data=np.arange(outer.size).reshape(outer.shape)), cells)
         self.table = variable.values.reshape(outer.size, *variable.shape[outer.ndim :]).astype(
             float
         )

@@ -1,8 +1,11 @@
 """What a method will do on a quadratic, worked out from its `Recurrence` and the eigenvalues."""
 
-from jaxgd.theory.bounds import descent_angle, error_bound, gap_after, gap_bounds
 from jaxgd.theory.rates import (
     Regime,
+    descent_angle,
+    error_bound,
+    gap_after,
+    gap_bounds,
     max_stable_curvature,
     max_stable_step,
     mode_factors,

@@ -6,6 +6,7 @@ else in the state it uses must stand still. Trial runs then give the coefficient
 """
 
 import functools
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -17,9 +18,27 @@ from jaxgd import checks, trees
 from jaxgd.methods.base import Method, Recurrence
 from jaxgd.methods.optax_bridge import as_method
 from jaxgd.preconditioners import Preconditioner, as_preconditioner
-from jaxgd.theory.dependence import sources, upstream
-from jaxgd.theory.probes import Bowl, Position, begin, move
+from jaxgd.theory.stepping import ModalQuadratic, Position, first_position, next_position
+from jaxgd.tracing import jaxprs
 from jaxgd.trees import Params
+
+Sources = frozenset[int]
+
+
+def sources(fn: Callable[[list[Any]], list[Any]], inputs: list[Any]) -> list[Sources]:
+    """For each output, the positions of its inputs. Loops and branches may add too many."""
+    return jaxprs.sources(
+        jax.make_jaxpr(fn)(inputs).jaxpr, [frozenset([i]) for i in range(len(inputs))]
+    )
+
+
+def upstream(graph: Sequence[Sources], nodes: Iterable[int]) -> Sources:
+    """`nodes` and all that reaches them when the function is applied again and again."""
+    found = frozenset(nodes)
+    while (wider := found.union(*(graph[node] for node in found))) != found:
+        found = wider
+    return found
+
 
 _PULLS = np.array([0, 0.37, 1.3])  # the trial curvatures, times the first step's size
 _SCALES = np.array([1e-10, 1, 1e10])
@@ -65,8 +84,8 @@ def _only_candidate(steps: Array) -> tuple[Recurrence, Array]:
     put it to the test."""
     first, second, third = steps[:, 0]
     noise = 4 * trees.epsilon(first) * abs(first)
-    coasts = abs(second) > noise
-    momentum = jnp.where(coasts, third / jnp.where(coasts, second, 1), 0)
+    has_momentum = abs(second) > noise
+    momentum = jnp.where(has_momentum, third / jnp.where(has_momentum, second, 1), 0)
     lag = second - momentum * first
     candidate = Recurrence(-first, momentum, jnp.where(abs(lag) > noise, lag, 0))
     return candidate, _PULLS.astype(first.dtype) / jnp.where(first == 0, 1, abs(first))
@@ -136,14 +155,16 @@ class Linearized:
             raise NoRate(reason)
         self._valid &= holds
 
-    def _bowl(self, curvature: Any, slope: float = 0.0) -> Bowl:
-        return Bowl(trees.scale(curvature, self._ones), slope)
+    def _quadratic(self, curvature: Any, slope: float = 0.0) -> ModalQuadratic:
+        return ModalQuadratic(trees.scale(curvature, self._ones), slope)
 
-    def _leaves(self, bowl: Bowl, x: Params) -> list[Any]:
-        return jax.tree.leaves(begin(self._method, bowl, x))
+    def _leaves(self, quadratic: ModalQuadratic, x: Params) -> list[Any]:
+        return jax.tree.leaves(first_position(self._method, quadratic, x))
 
-    def _advance(self, bowl: Bowl, leaves: list[Any]) -> list[Any]:
-        return jax.tree.leaves(move(self._method, bowl, jax.tree.unflatten(self._shape, leaves))[0])
+    def _advance(self, quadratic: ModalQuadratic, leaves: list[Any]) -> list[Any]:
+        return jax.tree.leaves(
+            next_position(self._method, quadratic, jax.tree.unflatten(self._shape, leaves))[0]
+        )
 
     def _replaced(self, leaves: list[Any], moving: list[Any]) -> list[Any]:
         new = dict(zip(self._moving, moving, strict=True))
@@ -151,10 +172,10 @@ class Linearized:
 
     def _read_step(self) -> None:
         """Find the leaves of a `Position` that make up the linear system."""
-        bowl, (x, x_shape) = self._bowl(1.0), jax.tree.flatten(self._ones)
-        leaves, self._shape = jax.tree.flatten(begin(self._method, bowl, self._ones))
-        graph = sources(functools.partial(self._advance, bowl), leaves)
-        at_start = sources(lambda x: self._leaves(bowl, jax.tree.unflatten(x_shape, x)), x)
+        quadratic, (x, x_shape) = self._quadratic(1.0), jax.tree.flatten(self._ones)
+        leaves, self._shape = jax.tree.flatten(first_position(self._method, quadratic, self._ones))
+        graph = sources(functools.partial(self._advance, quadratic), leaves)
+        at_start = sources(lambda x: self._leaves(quadratic, jax.tree.unflatten(x_shape, x)), x)
         used = sorted(upstream(graph, range(len(x))))
         self._moving = [i for i in used if any(at_start[j] for j in upstream(graph, [i]))]
         moving = [jnp.asarray(leaves[i]) for i in self._moving]
@@ -162,37 +183,37 @@ class Linearized:
             raise NoRate(_NONLINEAR)
 
         def advance(moving: list[Any]) -> list[Any]:
-            ahead = self._advance(bowl, self._replaced(leaves, moving))
+            ahead = self._advance(quadratic, self._replaced(leaves, moving))
             return [ahead[i] for i in self._moving]
 
         if any(sources(lambda at: jax.jvp(advance, (at,), (moving,))[1], moving)):
             raise NoRate(_NONLINEAR)
         if standing := [i for i in used if i not in self._moving]:
-            ahead = self._advance(bowl, leaves)
+            ahead = self._advance(quadratic, leaves)
             for index in standing:
                 self._require(jnp.all(ahead[index] == leaves[index]), _VARYING)
 
-    def _steps(self, bowls: list[Bowl], x: Params) -> Array:
+    def _steps(self, quadratics: list[ModalQuadratic], x: Params) -> Array:
         """One step on each function in turn, as rows."""
-        at: Position = begin(self._method, bowls[0], x)
+        at: Position = first_position(self._method, quadratics[0], x)
         rows = []
-        for bowl in bowls:
-            at, change = move(self._method, bowl, at)
+        for quadratic in quadratics:
+            at, change = next_position(self._method, quadratic, at)
             rows.append(change)
         return jnp.stack(rows)
 
     def _fit(self) -> Recurrence:
-        impulse = [self._bowl(0.0, slope) for slope in (1.0, 0.0, 0.0)]
+        impulse = [self._quadratic(0.0, slope) for slope in (1.0, 0.0, 0.0)]
         candidate, curvatures = _only_candidate(self._steps(impulse, trees.scale(0.0, self._ones)))
         ones, unravel = trees.ravel_real(self._ones)
         # Two linear recurrences that agree for as long as their orders add up to always will.
         length = len(self._moving) // len(jax.tree.leaves(self._ones)) + 4
 
         def run(curvature: Array, x: Array) -> Array:
-            return self._steps([Bowl(unravel(curvature))] * length, unravel(x))
+            return self._steps([ModalQuadratic(unravel(curvature))] * length, unravel(x))
 
-        bowls, starts = _trials(curvatures, ones.size)
-        even, recurrence = _judge(candidate, curvatures, starts, jax.vmap(run)(bowls, starts))
+        quadratics, starts = _trials(curvatures, ones.size)
+        even, recurrence = _judge(candidate, curvatures, starts, jax.vmap(run)(quadratics, starts))
         self._require(even, _UNEVEN)
         return Recurrence(*(jnp.where(self._valid, c, jnp.nan) for c in recurrence))
 
@@ -203,12 +224,12 @@ class Linearized:
             return jnp.stack([jnp.ravel(leaves[i])[:1].sum() for i in self._moving])
 
         def factor(curvature: Array) -> Array:
-            bowl = self._bowl(curvature)
-            leaves = self._leaves(bowl, self._ones)
+            quadratic = self._quadratic(curvature)
+            leaves = self._leaves(quadratic, self._ones)
 
             def advance(values: Array) -> Array:
                 moving = [jnp.full_like(leaves[i], values[k]) for k, i in enumerate(self._moving)]
-                return firsts(self._advance(bowl, self._replaced(leaves, moving)))
+                return firsts(self._advance(quadratic, self._replaced(leaves, moving)))
 
             return _growth(jax.vmap(advance)(jnp.eye(len(self._moving))).T, firsts(leaves))
 

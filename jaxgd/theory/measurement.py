@@ -45,7 +45,16 @@ class Fit(NamedTuple):
 
 def fit_rate(d: Array, total: Callable[[Array], Array] = _row_sums) -> Fit:
     """Fit `WINDOW` rows x₊ − x. `total` sums each row."""
-    products = total(d * d), total(d[:-1] * d[1:]), total(d[:-2] * d[2:])
+    return fit_products(inner_products(d, total))
+
+
+def inner_products(d: Array, total: Callable[[Array], Array]) -> tuple[Array, Array, Array]:
+    """Of each step with itself, with the next, and with the one after that."""
+    return total(d * d), total(d[:-1] * d[1:]), total(d[:-2] * d[2:])
+
+
+def fit_products(products: tuple[Array, Array, Array]) -> Fit:
+    """`fit_rate` from the `inner_products`. Any further axes that they have are runs."""
     unit = products[0][0] + products[0][-1]
     scale = 1 / unit
     same, next_door, two_apart = ([scale * product for product in row] for row in products)
@@ -64,7 +73,7 @@ def fit_rate(d: Array, total: Callable[[Array], Array] = _row_sums) -> Fit:
     mean = em / ee
     spread = mm - mean * em
     other = (ml - mean * (mm + el) + mean**2 * em) / spread
-    other *= 1 - 8 * jnp.finfo(d.dtype).eps * mm / spread  # it must not win by rounding alone
+    other *= 1 - 8 * jnp.finfo(unit.dtype).eps * mm / spread  # it must not win by rounding alone
     lanczos = (abs(mean + other) + jnp.sqrt((mean - other) ** 2 + 4 * spread / ee)) / 2
 
     estimates = [jnp.sqrt(mm / ee), larger_root(s, p, s**2 - 4 * p), lanczos]

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from jaxgd import checks, trees
+from jaxgd import checks, tracing, trees
 from jaxgd.preconditioners import Preconditioner, as_preconditioner
 from jaxgd.problems.base import MAX_EIGENBASIS_DIM, Modes, Problem, require_problem
-from jaxgd.problems.objective import objective
+from jaxgd.problems.objective import as_problem
 from jaxgd.problems.quadratic import ROUNDING, ConstantHessian, Quadratic, modes_of
 from jaxgd.problems.training import Training
 from jaxgd.theory.lanczos import extremes
@@ -90,10 +90,7 @@ def spectrum(
     >>> print(jaxgd.spectrum(jaxgd.quadratic([[3, 1], [1, 3]])).kappa.round(6))
     2.0
     """
-    if not isinstance(problem, Problem):
-        if x is None:
-            raise TypeError("x is needed when problem is a plain function")
-        problem = objective(problem, x)
+    problem = problem if isinstance(problem, Problem) else as_problem(problem, x, name="x")
     if which not in _WANTED:
         raise ValueError(f"which must be one of {', '.join(_WANTED)}, not {which!r}")
     point = problem.start if x is None else problem.params(x)
@@ -105,6 +102,7 @@ def spectrum(
     tol, seed = checks.at_least("tol", tol, 0), checks.whole_number("seed", seed, 0)
     max_products = checks.whole_number("max_products", max_products, 1)
     M = None if preconditioner is None else as_preconditioner(preconditioner)
+    problem = problem.traced(point)
 
     if M is None and exact is not False and (basis := problem.eigenbasis()) is not None:
         eigenvalues = jnp.sort(basis.modes.eigenvalues)
@@ -137,13 +135,13 @@ def _complete(eigenvalues: Array, rounding: Array, products: int) -> Spectrum:
     )
 
 
-@trees.jit
+@tracing.jit
 def _dense(problem: Problem, x: Params, M: Preconditioner | None) -> Spectrum:
     eigenvalues = jnp.linalg.eigvalsh(_congruent(problem, x, M)[0])
     return _complete(eigenvalues, trees.epsilon(x) * trees.max_abs(eigenvalues), eigenvalues.size)
 
 
-@trees.jit
+@tracing.jit
 def _iterated(
     problem: Problem,
     x: Params,
@@ -199,7 +197,9 @@ class Sharpness(eqx.Module):
         problem, point = self.problem, self.problem.params(x)
         if state is not None and isinstance(problem, Training):
             problem = problem.with_state(state)
-        found = _iterated(problem, point, None, self.tol, self.max_products, _WANTED["max"], 0)
+        found = _iterated(
+            problem.traced(point), point, None, self.tol, self.max_products, _WANTED["max"], 0
+        )
         return jnp.where(found.converged, found.max, jnp.nan)
 
 
@@ -240,7 +240,7 @@ def modes_under(
     return _preconditioned_modes(problem, preconditioner)
 
 
-@trees.jit
+@tracing.jit
 def _preconditioned_modes(problem: Problem, preconditioner: Preconditioner) -> tuple[Modes, Array]:
     x = problem.start
     eigenvalues, shapes, magnified = eigenpairs(problem, x, preconditioner)

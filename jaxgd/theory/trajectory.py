@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxgd import checks, trees
+from jaxgd import checks, tracing, trees
 from jaxgd.methods.base import Method, Recurrence
 from jaxgd.theory.rates import as_eigenvalues, recurrence_of, roots
 
@@ -124,7 +124,7 @@ def forecast_steps(method: Method, eigenvalues: Any, tol: Any, start: Any = None
     return _forecast(recurrence_of(method), *modes, tol, worst)
 
 
-@trees.jit
+@tracing.jit
 def _forecast(
     recurrence: Recurrence, eigenvalues: Array, start: Array, tol: Array, worst: bool
 ) -> Array:

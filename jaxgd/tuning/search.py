@@ -11,10 +11,10 @@ from jaxgd.preconditioners import Preconditioner
 from jaxgd.problems.base import Problem, require_problem
 from jaxgd.problems.quadratic import ConstantHessian
 from jaxgd.solver.options import DEFAULT_MAX_STEPS
-from jaxgd.sweeps.sweep import sweep
+from jaxgd.sweeps.api import sweep
 from jaxgd.theory.measurement import WINDOW
 from jaxgd.theory.spectra import Spectrum, spectrum
-from jaxgd.tuning.knobs import Knobs
+from jaxgd.tuning.search_space import SearchSpace
 from jaxgd.tuning.selection import scores
 
 _DEFAULT_TOL = 1e-6
@@ -62,20 +62,20 @@ class _Window(NamedTuple):
         return self._replace(centre=point, spacing=3 * self.spacing / (self.size + 1))
 
 
-class _Trials:
+class _Sweeps:
     """Sweeps of one size, so that they share their compiled code, and the best run so far."""
 
     def __init__(
-        self, problem: Problem, knobs: Knobs, L: float, metric: Any, sign: int, options: Any
+        self, problem: Problem, space: SearchSpace, L: float, metric: Any, sign: int, options: Any
     ) -> None:
         self._problem, self._metric, self._sign, self._options = problem, metric, sign, options
-        reach = knobs.reach()
+        reach = space.reach()
 
         def settings(share: Any, friction: Any) -> tuple[Any, Any]:
             return share * reach(1 - friction) / L, 1 - friction
 
         self.settings = settings
-        self._build = lambda share, friction: knobs.build(*settings(share, friction))
+        self._build = lambda share, friction: space.build(*settings(share, friction))
         self._limit = self._budget = options.pop("max_steps", None)
         if self._limit is not None and metric == "steps":
             self._budget = min(_FIRST_BUDGET, self._limit)
@@ -110,7 +110,7 @@ class _Trials:
         return True
 
 
-def _zoom(trials: _Trials, windows: list[_Window]) -> None:
+def _zoom(trials: _Sweeps, windows: list[_Window]) -> None:
     slides = _MOST_SLIDES
     while True:
         step, friction = windows
@@ -135,27 +135,27 @@ def search(
     **options: Any,
 ) -> Tuning:
     """`tune`, with the settings that it found, their score, and what finding them cost."""
-    knobs = Knobs(constructor, require_problem(problem))
+    space = SearchSpace(constructor, require_problem(problem))
     options = {name: value for name, value in options.items() if value is not None}
     has_goal = bool(options.keys() & {"tol", "atol", "until", "steps"})
     wants_formula = isinstance(problem, ConstantHessian) and not has_goal and metric is None
-    found = _curvatures(problem, knobs.preconditioner(), wants_formula)
+    found = _curvatures(problem, space.preconditioner(), wants_formula)
     spent, L = _HESSIAN_PRODUCT * int(found.products), float(max(found.max, -found.min))
     if not np.isfinite(L):
         raise ValueError("the Hessian at the start is not finite: check x0 and the data")
     mu = _least_curvature(found) if wants_formula else 0
-    if mu > 0 and (method := knobs.closed_form(mu, L + float(found.max_error))) is not None:
+    if mu > 0 and (method := space.closed_form(mu, L + float(found.max_error))) is not None:
         return Tuning(method, {}, None, spent)
 
-    knobs.require_a_step()
+    space.require_a_step()
     metric = metric or ("value" if "steps" in options else "steps")
     options = {"metrics": ["gradient_evaluations"], "progress": False} | options
     if "steps" not in options:
         limit = options.get("max_steps", DEFAULT_MAX_STEPS)
         options["max_steps"] = checks.whole_number("max_steps", limit, 0)
         options |= {} if has_goal else {"tol": _DEFAULT_TOL}
-    trials = _Trials(problem, knobs, L or 1.0, metric, -1 if maximize else 1, options)
-    friction = _Window(np.log(0.1), np.log(2.5), 6, 0) if knobs.has_momentum else _Window(0, 1, 1)
+    trials = _Sweeps(problem, space, L or 1.0, metric, -1 if maximize else 1, options)
+    friction = _Window(np.log(0.1), np.log(2.5), 6, 0) if space.has_momentum else _Window(0, 1, 1)
     _zoom(trials, [_Window(0.0, 0.4, 14), friction])
     if not trials.point:
         raise ValueError(
@@ -167,7 +167,7 @@ def search(
     step, momentum = map(float, trials.settings(*np.exp(trials.point)))
     score = -trials.cost if maximize else trials.cost
     spent += trials.evaluations
-    return Tuning(knobs.build(step, momentum), knobs.settings(step, momentum), score, spent)
+    return Tuning(space.build(step, momentum), space.settings(step, momentum), score, spent)
 
 
 def _curvatures(problem: Problem, M: Preconditioner | None, precise: bool) -> Spectrum:

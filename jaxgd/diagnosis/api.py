@@ -7,17 +7,22 @@ import jax
 import numpy as np
 
 from jaxgd import checks, trees
+from jaxgd.diagnosis.curvature import curvature, in_one_vector
 from jaxgd.diagnosis.findings import Finding
-from jaxgd.diagnosis.forecasts import Accuracy, Forecast, forecasts
+from jaxgd.diagnosis.forecasts import (
+    Accuracy,
+    Forecast,
+    Reparametrisation,
+    forecasts,
+    reparametrisations,
+)
 from jaxgd.diagnosis.report import Diagnosis
 from jaxgd.diagnosis.roots import condition_number
-from jaxgd.diagnosis.routes import Route, routes
-from jaxgd.diagnosis.survey import in_one_vector, survey
 from jaxgd.diagnosis.wording import ratio
 from jaxgd.problems.base import Problem
 from jaxgd.problems.least_squares import LeastSquares
 from jaxgd.problems.logistic import Logistic
-from jaxgd.problems.objective import objective
+from jaxgd.problems.objective import as_problem
 from jaxgd.problems.quadratic import ConstantHessian
 from jaxgd.trees import Params
 
@@ -47,26 +52,23 @@ def diagnose(
     >>> print(f"{report.kappa:.0f}", report.forecasts[0].predicted, report.findings[0].columns)
     100 346.0 ('v', 'u')
     """
-    if not isinstance(problem, Problem):
-        if not callable(problem) or x0 is None:
-            raise TypeError("problem must be a jaxgd problem, or a function with its start in x0")
-        problem = objective(problem, x0)
-    elif x0 is not None:
-        problem = problem.starting_at(x0)
+    problem = as_problem(problem, x0)
     if checks.is_traced(problem):
         raise TypeError("problem is traced: call diagnose outside jit and vmap")
     tol = checks.fraction("tol", tol)
     flat = in_one_vector(problem)
     checks.finite("x0", flat.x0)
-    found = survey(flat, _names(problem, names), may_sample=not verify)
-    ways = list(routes(found, flat.x0.size))
+    found = curvature(flat, _names(problem, names), may_sample=not verify)
+    choices = list(reparametrisations(found, flat.x0.size))
     large, quadratic = found.start is None, isinstance(problem, ConstantHessian)
     accuracy: Accuracy = ("bound" if large else "exact") if quadratic else "estimate"
-    expected = tuple(f for way in ways for f in forecasts(flat, way, accuracy, tol, verify))
+    expected = tuple(
+        f for choice in choices for f in forecasts(flat, choice, accuracy, tol, verify)
+    )
 
     eigenvalues, columns = found.eigenvalues, found.columns
     findings = [*filter(None, [found.obstacle]), *([] if columns is None else columns.findings())]
-    L = ways[0].L if ways else float(eigenvalues[-1])
+    L = choices[0].L if choices else float(eigenvalues[-1])
     lacks_intercept = columns is not None and not columns.intercept
     return Diagnosis(
         model=model_name(problem),
@@ -76,11 +78,11 @@ def diagnose(
         max_eigenvalue=float(eigenvalues[-1]),
         eigenvalues=None if large else eigenvalues,
         rank=None if large else int(np.count_nonzero(eigenvalues)),
-        kappa_at_solution=None if quadratic or found.bowl is None else found.bowl.root.kappa(),
+        kappa_at_solution=None if quadratic or found.local is None else found.local.root.kappa(),
         kappa_with_intercept=columns.kappa_centred if columns and lacks_intercept else None,
         max_stable_step=2 / L if L > 0 else None,
-        best_step=2 / (L + ways[0].mu) if ways else None,
-        findings=(*findings, *_precision(flat, ways)),
+        best_step=2 / (L + choices[0].mu) if choices else None,
+        findings=(*findings, *_precision(flat, choices)),
         tol=tol,
         accuracy=accuracy,
         forecasts=expected,
@@ -115,9 +117,9 @@ def _names(problem: Problem, names: Sequence[str] | None) -> list[str]:
     return [*map(str, names), *extra]
 
 
-def _precision(problem: Problem, ways: list[Route]) -> Iterator[Finding]:
+def _precision(problem: Problem, choices: list[Reparametrisation]) -> Iterator[Finding]:
     dtype = problem.x0.dtype
-    if ways and (kappa := ways[0].L / ways[0].mu) * np.finfo(dtype).eps > 0.01:
+    if choices and (kappa := choices[0].L / choices[0].mu) * np.finfo(dtype).eps > 0.01:
         message = f"At κ = {ratio(kappa)}, {dtype} rounds away the slow part of a gradient step."
         if dtype != np.float64:
             message += ' Use float64: jax.config.update("jax_enable_x64", True).'

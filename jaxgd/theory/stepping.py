@@ -4,7 +4,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 from jax import Array
 
 from jaxgd import trees
@@ -23,21 +22,18 @@ def _oracle(function: Function, x: Params) -> Oracle:
     return Oracle(grad, value, function)
 
 
-def begin(method: Method, function: Function, x: Params) -> Position:
+def first_position(method: Method, function: Function, x: Params) -> Position:
     return Position(x, method.init(x, _oracle(function, x)))
 
 
-def move(method: Method, function: Function, at: Position) -> tuple[Position, Array]:
+def next_position(method: Method, function: Function, at: Position) -> tuple[Position, Array]:
     """The next position, and the step to it as a flat vector, before it is rounded into x."""
     step = method.step(*at, _oracle(function, at.x))
-    if step.point is None:
-        x, change = optax.tree.add(at.x, step.increment), step.increment
-    else:
-        x, change = step.point, optax.tree.sub(step.point, at.x)
-    return Position(trees.cast_like(x, at.x), step.state), trees.flat(change)
+    x, change = step.applied_to(at.x)
+    return Position(x, step.state), trees.flat(change)
 
 
-class Bowl(Function):
+class ModalQuadratic(Function):
     """Σ curvature·x²/2 + slope·x over the entries of x, each of which stands for an eigenmode."""
 
     curvature: Params

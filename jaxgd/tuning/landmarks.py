@@ -46,7 +46,7 @@ def landmarks(runs: xr.Dataset, along: str = "step_size") -> xr.Dataset:
             present.max("mode"),
         )
         predicted = xr.apply_ufunc(
-            predicted_marks, *xr.broadcast(*inputs), output_core_dims=[[]] * 3
+            predicted_landmarks, *xr.broadcast(*inputs), output_core_dims=[[]] * 3
         )
         marks |= {
             f"predicted_{n}": v.drop_vars(along) for n, v in zip(names, predicted, strict=True)
@@ -79,7 +79,7 @@ def _found(steps: np.ndarray, rates: np.ndarray) -> tuple[float, float, float]:
     return (ties[0] + ties[-1]) / 2, best, edge
 
 
-def predicted_marks(
+def predicted_landmarks(
     gain: np.ndarray, momentum: np.ndarray, lag: np.ndarray, mu: np.ndarray, L: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The best step, its rate and the edge. `gain` and `lag` are those of a unit step."""

@@ -1,20 +1,26 @@
 """What every command does around its own work: the device, the output and the files."""
 
 import argparse
+import contextlib
 import itertools
 import json
 import math
 import sys
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+import platformdirs
+from jax.experimental.compilation_cache import compilation_cache
 from rich.console import Console, RenderableType
 
 from jaxgd.cli.arguments import Exit
 from jaxgd.diagnosis.wording import printable
 from jaxgd.sweeps.hosts import find_host
+
+_CACHE_BYTES = 2**28
 
 
 class Outcome(NamedTuple):
@@ -27,7 +33,7 @@ def run(command: Callable[[argparse.Namespace], Outcome], options: argparse.Name
     device = find_host(options.device).devices[0]
     options.device = device.platform
     options.dtype = options.dtype or ("float32" if device.platform == "tpu" else "float64")
-    with jax.enable_x64(options.dtype == "float64"), jax.default_device(device):
+    with jax.enable_x64(options.dtype == "float64"), jax.default_device(device), _cached_code():
         outcome = command(options)
     if options.json:
         print(json.dumps(_finite(outcome.record), indent=2, allow_nan=False))
@@ -36,6 +42,31 @@ def run(command: Callable[[argparse.Namespace], Outcome], options: argparse.Name
     if outcome.failure is not None:
         print(outcome.failure, file=sys.stderr)
     return Exit.OK if outcome.failure is None else Exit.FAILED
+
+
+@contextlib.contextmanager
+def _cached_code() -> Iterator[None]:
+    """Keep compiled code in the user's cache folder, unless they have given JAX a folder."""
+    settings = {
+        "jax_compilation_cache_dir": str(platformdirs.user_cache_path("jaxgd", False) / "jax"),
+        "jax_compilation_cache_max_size": _CACHE_BYTES,
+        "jax_persistent_cache_min_compile_time_secs": 0,
+    }
+    before = {name: jax.config.values[name] for name in settings}
+
+    def apply(values: dict[str, Any]) -> None:
+        for name, value in values.items():
+            jax.config.update(name, value)
+        compilation_cache.reset_cache()
+
+    apply(before if before["jax_compilation_cache_dir"] else settings)
+    try:
+        with warnings.catch_warnings():
+            # A folder that is read-only or full only means compiling again.
+            warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation")
+            yield
+    finally:
+        apply(before)
 
 
 def _print(report: list[RenderableType]) -> None:

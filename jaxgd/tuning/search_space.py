@@ -1,24 +1,23 @@
 """What a method's constructor leaves open, and what theory says about setting it."""
 
-import inspect
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from jaxgd import trees
+from jaxgd import checks, tracing, trees
 from jaxgd.methods.base import Method
 from jaxgd.methods.optax_bridge import as_method, is_method
 from jaxgd.problems.base import Problem
 from jaxgd.theory.linearization import recurrence_or_nan
-from jaxgd.theory.probes import begin, move
 from jaxgd.theory.rates import stable_curvature, tuned
-from jaxgd.tuning.marks import predicted_marks
+from jaxgd.theory.stepping import first_position, next_position
+from jaxgd.tuning.landmarks import predicted_landmarks
 
 _STEP_NAMES = ("step_size", "learning_rate")
 
 
-class Knobs:
+class SearchSpace:
     """A constructor that takes a step size and, perhaps, a momentum."""
 
     def __init__(self, constructor: Callable[..., Any], problem: Problem) -> None:
@@ -28,11 +27,10 @@ class Knobs:
                 f"{type(constructor).__name__}; pass it without calling it"
             )
         self.constructor, self._problem = constructor, problem
-        parameters = inspect.signature(constructor).parameters.values()
-        named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
-        self._names = [p.name for p in named if p.default is p.empty]
+        named = checks.parameters(constructor)
+        self._names = [name for name, required in named.items() if required]
         if set(self._names) <= {"momentum"}:
-            self._names += [p.name for p in named if p.name in _STEP_NAMES][:1]
+            self._names += [name for name in named if name in _STEP_NAMES][:1]
         self._steps = [name for name in self._names if name != "momentum"]
         self.has_momentum = "momentum" in self._names
 
@@ -67,7 +65,7 @@ class Knobs:
         half = np.array(recurrence_or_nan(self.build(0.5), self._problem.start), float)[:3]
         if self.has_momentum or not np.allclose(unit, half * [2, 1, 2], rtol=1e-5, atol=0):
             return None
-        step = predicted_marks(*np.r_[unit, mu, L])[0]
+        step = predicted_landmarks(*np.r_[unit, mu, L])[0]
         return self.build(float(step)) if np.isfinite(step) else None
 
     def reach(self) -> Callable[[Any], Any]:
@@ -79,12 +77,12 @@ class Knobs:
         if (edge := float(linear(0.5))) > 0:
             return linear if self.has_momentum else lambda _: edge
         # No edge is known: let the first step be as long as gradient descent's at its own.
-        ratio = float(_first_step_ratio(as_method(self.build(1e-3, 0.5)), self._problem))
+        ratio = float(_first_step_ratio(as_method(self.build(1e-3, 0.5)), self._problem.traced()))
         return lambda _: 2e-3 / ratio if 0 < ratio < np.inf else 2.0
 
 
-@trees.jit
+@tracing.jit
 def _first_step_ratio(method: Method, problem: Problem) -> Any:
     x = method.start(problem.start, problem.start_given)
-    step = move(method, problem, begin(method, problem, x))[1]
+    step = next_position(method, problem, first_position(method, problem, x))[1]
     return trees.norm(step) / trees.norm(problem.evaluate(x).grad)

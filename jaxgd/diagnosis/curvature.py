@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from jaxgd import checks, trees
+from jaxgd import checks, tracing
 from jaxgd.diagnosis.findings import Columns, Finding
 from jaxgd.diagnosis.roots import Root, resolution
 from jaxgd.problems.base import MAX_EIGENBASIS_DIM, Problem
@@ -28,20 +28,20 @@ _MOST_DENSE_ENTRIES = 2**26
 _SAMPLE_ROWS, _SAMPLE_ROWS_PER_COLUMN = 50_000, 1000
 
 
-class Bowl(NamedTuple):
+class LocalQuadratic(NamedTuple):
     """The loss near its minimum: ½‖root·(x − x₀) + residual‖², plus a constant."""
 
     root: Root
     residual: np.ndarray
 
 
-class Survey(NamedTuple):
+class Curvature(NamedTuple):
     eigenvalues: np.ndarray  # at the start, increasing; only the two extremes of a large problem
     start: Root | None = None  # of the Hessian there, less any negative curvature; None if large
-    bowl: Bowl | None = None  # None if no minimiser was found
+    local: LocalQuadratic | None = None  # None if no minimiser was found
     columns: Columns | None = None
     basis: np.ndarray | None = None  # x = basis @ z, for standardized variables z
-    obstacle: Finding | None = None  # why there is no bowl
+    obstacle: Finding | None = None  # why there is no local quadratic
 
 
 def in_one_vector(problem: Problem) -> Problem:
@@ -54,7 +54,7 @@ def in_one_vector(problem: Problem) -> Problem:
     return objective(lambda x, inner: inner.value(unravel(x)), start, args=(problem,))
 
 
-def survey(problem: Problem, names: Sequence[str], may_sample: bool) -> Survey:
+def curvature(problem: Problem, names: Sequence[str], may_sample: bool) -> Curvature:
     """`problem` comes from `in_one_vector`."""
     if _is_large(problem):
         return _of_large(problem)
@@ -72,22 +72,22 @@ def _is_large(problem: Problem) -> bool:
     return problem.x0.size > MAX_EIGENBASIS_DIM
 
 
-def _of_large(problem: Problem) -> Survey:
+def _of_large(problem: Problem) -> Curvature:
     ends = spectrum(problem)
     least = min(float(ends.min), 0) if ends.kappa == np.inf else float(ends.min)
-    found = Survey(np.array([least, ends.max], float))
+    found = Curvature(np.array([least, ends.max], float))
     if ends.converged:
         return found
     message = "The extreme eigenvalues have not settled, so κ may be greater than shown."
     return found._replace(obstacle=Finding("unsolved", (), message))
 
 
-@trees.jit
+@tracing.jit
 def _derivatives(problem: Problem, x: Any) -> tuple[Any, Any]:
     return problem.evaluate(x).grad, problem.hessian(x)
 
 
-@trees.jit
+@tracing.jit
 def standardized(problem: Any) -> tuple[Problem, Units]:
     """A regression as a problem in its standardized variables, and what those are."""
     standard = standardize(problem)
@@ -124,70 +124,74 @@ def _penalised(matrix: Any, problem: LeastSquares | Logistic) -> Root:
     return Root.of(stacked, resolution(problem.x0.dtype))
 
 
-def _at_start(root: Root) -> Survey:
-    return Survey(root.eigenvalues(), root)
+def _at_start(root: Root) -> Curvature:
+    return Curvature(root.eigenvalues(), root)
 
 
-def _with_negative_curvature(hessian: Any) -> Survey:
+def _with_negative_curvature(hessian: Any) -> Curvature:
     values, vectors = np.linalg.eigh(np.asarray(hessian, float))
-    return Survey(values, Root(np.sqrt(values.clip(0))[:, None] * vectors.T, int(sum(values > 0))))
-
-
-def _of_least_squares(problem: LeastSquares, names: Sequence[str]) -> Survey:
-    columns, root = _columns(problem, names), _penalised(problem.matrix.dense(), problem)
-    target = np.pad(np.asarray(problem.target, float), (0, problem.x0.size))
-    bowl = Bowl(root, root.matrix @ np.asarray(problem.x0, float) - target)
-    return _at_start(root)._replace(
-        bowl=bowl, columns=columns, basis=_basis(standardized(problem)[1])
+    return Curvature(
+        values, Root(np.sqrt(values.clip(0))[:, None] * vectors.T, int(sum(values > 0)))
     )
 
 
-def _of_logistic(problem: Logistic, names: Sequence[str], may_sample: bool) -> Survey:
+def _of_least_squares(problem: LeastSquares, names: Sequence[str]) -> Curvature:
+    columns, root = _columns(problem, names), _penalised(problem.matrix.dense(), problem)
+    target = np.pad(np.asarray(problem.target, float), (0, problem.x0.size))
+    local = LocalQuadratic(root, root.matrix @ np.asarray(problem.x0, float) - target)
+    return _at_start(root)._replace(
+        local=local, columns=columns, basis=_basis(standardized(problem)[1])
+    )
+
+
+def _of_logistic(problem: Logistic, names: Sequence[str], may_sample: bool) -> Curvature:
     """At zero, where it is greatest, the Hessian is a quarter of that of least squares."""
     X, signs = np.asarray(problem.matrix.dense()), np.asarray(problem.signs)
     data = dataclasses.replace(least_squares(X, signs), intercept=problem.intercept)
     columns, root = _columns(data, names), _penalised(np.asarray(data.matrix.dense()) / 2, problem)
-    bowl, obstacle = None, None
+    local, obstacle = None, None
     count = max(_SAMPLE_ROWS, _SAMPLE_ROWS_PER_COLUMN * X.shape[1])
     if may_sample and len(X) > 2 * count:
         rows = np.sort(np.random.default_rng(0).choice(len(X), count, replace=False))
         sample: dict[str, Any] = {"matrix": on_device(X[rows]), "signs": signs[rows]}
-        bowl, obstacle = _logistic_bowl(dataclasses.replace(problem, **sample), root.rank)
+        local, obstacle = _near_logistic_minimum(dataclasses.replace(problem, **sample), root.rank)
     # A sample of full rank that no plane separates shows that none separates the whole.
-    if bowl is None or bowl.root.rank < root.rank:
-        bowl, obstacle = _logistic_bowl(problem, root.rank)
+    if local is None or local.root.rank < root.rank:
+        local, obstacle = _near_logistic_minimum(problem, root.rank)
     basis = _basis(standardized(data)[1])
-    return _at_start(root)._replace(bowl=bowl, columns=columns, basis=basis, obstacle=obstacle)
+    return _at_start(root)._replace(local=local, columns=columns, basis=basis, obstacle=obstacle)
 
 
-def _logistic_bowl(problem: Logistic, rank: int) -> tuple[Bowl | None, Finding | None]:
+def _near_logistic_minimum(
+    problem: Logistic, rank: int
+) -> tuple[LocalQuadratic | None, Finding | None]:
     """Found in standardized variables, where the Hessian keeps its digits."""
     standard, units = standardized(problem)
-    bowl, obstacle = _solved(standard)
-    if bowl is not None:
-        matrix = bowl.root.matrix @ np.linalg.inv(_basis(units))
-        bowl = bowl._replace(root=Root(matrix, min(bowl.root.rank, rank)))
-    return bowl, obstacle
+    local, obstacle = _solved(standard)
+    if local is not None:
+        matrix = local.root.matrix @ np.linalg.inv(_basis(units))
+        local = local._replace(root=Root(matrix, min(local.root.rank, rank)))
+    return local, obstacle
 
 
-def _of_function(problem: Problem, names: Sequence[str]) -> Survey:
+def _of_function(problem: Problem, names: Sequence[str]) -> Curvature:
     grad, hessian = _derivatives(problem, problem.x0)
     checks.finite("the gradient at the start", grad)
     checks.finite("the Hessian at the start", hessian)
     root, noise = Root.of_hessian(hessian), resolution(problem.x0.dtype)
     found = _with_negative_curvature(hessian) if root is None else _at_start(root)
     if isinstance(problem, ConstantHessian):
-        bowl, obstacle = _quadratic_bowl(root, np.asarray(grad, float), noise)
+        local, obstacle = _near_quadratic_minimum(root, np.asarray(grad, float), noise)
     else:
-        bowl, obstacle = _solved(problem)
-    root = root if bowl is None else bowl.root
+        local, obstacle = _solved(problem)
+    root = root if local is None else local.root
     columns = Columns(root, names, noise) if root is not None and root.rank else None
-    return found._replace(bowl=bowl, columns=columns, obstacle=obstacle)
+    return found._replace(local=local, columns=columns, obstacle=obstacle)
 
 
-def _quadratic_bowl(
+def _near_quadratic_minimum(
     root: Root | None, grad: np.ndarray, noise: float
-) -> tuple[Bowl | None, Finding | None]:
+) -> tuple[LocalQuadratic | None, Finding | None]:
     if root is None:
         message = "The matrix has a negative eigenvalue, so there is no minimum."
         return None, Finding("indefinite", (), message)
@@ -197,10 +201,10 @@ def _quadratic_bowl(
     if np.linalg.norm(grad - right.T @ (right @ grad)) > noise**0.5 * np.linalg.norm(grad):
         message = "The loss slopes along a direction with no curvature, so there is no minimum."
         return None, Finding("unbounded", (), message)
-    return Bowl(root, left @ (right @ grad / values)), None
+    return LocalQuadratic(root, left @ (right @ grad / values)), None
 
 
-def _solved(problem: Problem) -> tuple[Bowl | None, Finding | None]:
+def _solved(problem: Problem) -> tuple[LocalQuadratic | None, Finding | None]:
     solution = solve(problem)
     if solution.separable:
         message = (
@@ -215,4 +219,6 @@ def _solved(problem: Problem) -> tuple[Bowl | None, Finding | None]:
     if root is None:
         message = "Descent comes to rest where the curvature is negative. Start somewhere else."
         return None, Finding("indefinite", (), message)
-    return Bowl(root, root.matrix @ (np.asarray(problem.x0, float) - np.asarray(solution.x))), None
+    return LocalQuadratic(
+        root, root.matrix @ (np.asarray(problem.x0, float) - np.asarray(solution.x))
+    ), None

@@ -5,7 +5,7 @@ rate depends on its whole past, so the past is replayed from the method's closed
 twins that are shaken by rounding. Where the twins part ways, as in chaos, nothing is claimed.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,20 +13,25 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import xarray as xr
 from jax import Array, lax
 
-from jaxgd import trees
+from jaxgd import tracing, trees
 from jaxgd.methods.base import Method, Recurrence, Step
 from jaxgd.methods.modifiers import preconditioned
+from jaxgd.methods.optax_bridge import as_method, is_method
 from jaxgd.oracle import Oracle
 from jaxgd.preconditioners import Preconditioner
 from jaxgd.problems.base import MAX_EIGENBASIS_DIM, Problem
 from jaxgd.problems.quadratic import modes_of
-from jaxgd.theory.expectation import SETTLED, Expectation, nudged_factors, settled_slack
-from jaxgd.theory.linearization import Linearized
+from jaxgd.problems.training import Training
+from jaxgd.sweeps.dataset import RECURRENCE_VARIABLES
+from jaxgd.testing.expectation import SETTLED, Expectation, nudged_factors, settled_slack
+from jaxgd.testing.records import Record, grid_names, per_cell
+from jaxgd.theory.linearization import Linearized, NoRate
 from jaxgd.theory.measurement import WINDOW, Fit, fit_rate
-from jaxgd.theory.probes import Position, begin, move
 from jaxgd.theory.spectra import eigenpairs
+from jaxgd.theory.stepping import Position, first_position, next_position
 from jaxgd.trees import Params, matmul
 
 _SHAKES = np.array([0, 4, -4, 4, -4])  # epsilons, for the replay and for each twin
@@ -53,7 +58,7 @@ class _ClosedForm(Method):
         return Step(change, (change, oracle.grad, k + 1))
 
 
-class _Trace(NamedTuple):
+class _Replay(NamedTuple):
     """A row for the replay and one for each twin, except in `apart`."""
 
     at: Position
@@ -63,37 +68,41 @@ class _Trace(NamedTuple):
     apart: Array  # the farthest that a twin has been from the replay, relative to x
 
 
-def _trace(
+def _replay_with_twins(
     problem: Problem, methods: Callable[[Array], Method], steps: Array, first: Array
-) -> _Trace:
+) -> _Replay:
     x0, eps = problem.start, trees.epsilon(problem.start)
     shakes = jnp.asarray(eps * _SHAKES, trees.real_dtype(x0))
-    start = jax.vmap(lambda shake: begin(methods(shake), problem, x0))(shakes)
+    start = jax.vmap(lambda shake: first_position(methods(shake), problem, x0))(shakes)
     # Near x = 0 the gradient still rounds as the data does, which the first step stands for.
-    floor = abs(move(methods(shakes[0]), problem, begin(methods(shakes[0]), problem, x0))[1])
+    floor = abs(
+        next_position(methods(shakes[0]), problem, first_position(methods(shakes[0]), problem, x0))[
+            1
+        ]
+    )
     unravel = trees.ravel_real(x0)[1]
 
     def shaken(shake: Array, key: Array, at: Position) -> tuple[Position, Array, Array]:
-        ahead, change = move(methods(shake), problem, at)
+        ahead, change = next_position(methods(shake), problem, at)
         x = trees.flat(ahead.x)
         x += shake * (abs(x) + floor) * jax.random.uniform(key, x.shape, x.dtype, -1, 1)
         return trees.cast_like(ahead._replace(x=unravel(x)), at), change, x
 
-    def advance(k: Array, trace: _Trace) -> _Trace:
+    def advance(k: Array, replay: _Replay) -> _Replay:
         keys = jax.random.split(jax.random.key(k), len(shakes))
-        at, change, x = jax.vmap(shaken)(shakes, keys, trace.at)
+        at, change, x = jax.vmap(shaken)(shakes, keys, replay.at)
         due = jnp.arange(WINDOW, dtype=k.dtype)[None, :, None] == k - first
         apart = trees.max_abs(x - x[:1]) / (trees.max_abs(x) + floor.max())
-        return _Trace(
+        return _Replay(
             at,
-            trees.where(k < steps, at.x, trace.end),
-            trees.where(k < first, at.x, trace.window_start),
-            jnp.where(due, change[:, None, :], trace.window),
-            jnp.where(k < steps, jnp.maximum(trace.apart, apart), trace.apart),
+            trees.where(k < steps, at.x, replay.end),
+            trees.where(k < first, at.x, replay.window_start),
+            jnp.where(due, change[:, None, :], replay.window),
+            jnp.where(k < steps, jnp.maximum(replay.apart, apart), replay.apart),
         )
 
     window = jnp.zeros((len(shakes), WINDOW, floor.size), floor.dtype)
-    blank = _Trace(trees.cast_like(start, start), start.x, start.x, window, shakes[0])
+    blank = _Replay(trees.cast_like(start, start), start.x, start.x, window, shakes[0])
     return lax.fori_loop(0, jnp.maximum(steps, first + WINDOW), advance, blank)
 
 
@@ -101,12 +110,12 @@ def _flat_gradient(problem: Problem, x: Params) -> Array:
     return trees.flat(problem.evaluate(x).grad)
 
 
-def _gradient_norm(problem: Problem, trace: _Trace, steps: Array) -> tuple[Array, Array]:
-    grads = jax.vmap(partial(_flat_gradient, problem))(trace.end)
+def _gradient_norm(problem: Problem, replay: _Replay, steps: Array) -> tuple[Array, Array]:
+    grads = jax.vmap(partial(_flat_gradient, problem))(replay.end)
     norm, start = trees.norm(grads[0]), trees.norm(problem.evaluate(problem.start).grad)
     eps = trees.epsilon(problem.start)
     slack = _SAFETY * (jax.vmap(trees.norm)(grads - grads[:1]).max() + eps * (norm + start))
-    together = trace.apart < 1e-2 * eps**0.25
+    together = replay.apart < 1e-2 * eps**0.25
     telling = (steps > 0) & together & (slack < jnp.maximum(norm, start) / 2)
     return norm, jnp.where(telling, slack, jnp.inf)
 
@@ -138,20 +147,23 @@ def _expect(
     steps: Array,
     rate_step: Array,
 ) -> Expectation:
-    trace, eps = _trace(problem, methods, steps, rate_step), trees.epsilon(problem.start)
-    norm, norm_slack = _gradient_norm(problem, trace, steps)
-    x = jax.tree.map(lambda leaf: leaf[0], trace.window_start)
+    replay, eps = (
+        _replay_with_twins(problem, methods, steps, rate_step),
+        trees.epsilon(problem.start),
+    )
+    norm, norm_slack = _gradient_norm(problem, replay, steps)
+    x = jax.tree.map(lambda leaf: leaf[0], replay.window_start)
     if trees.size(x) > MAX_EIGENBASIS_DIM:
         return Expectation(norm, norm_slack, False, jnp.nan, 0.0, jnp.inf)
     rate, rounding = _local_rate(problem, x, methods(jnp.zeros(())).preconditioner(), factors)
-    fits, noise = jax.vmap(fit_rate)(trace.window), eps * trees.norm(x)
+    fits, noise = jax.vmap(fit_rate)(replay.window), eps * trees.norm(x)
     choices = jnp.stack([jax.vmap(Fit.best, (0, None, None))(fits, noise, k) for k in (0.5, 2)])
-    slack = settled_slack(fits, choices, rate, trace.window[0], noise, eps)
+    slack = settled_slack(fits, choices, rate, replay.window[0], noise, eps)
     slack = jnp.where(jnp.isfinite(norm_slack), slack, jnp.inf)
     return Expectation(norm, norm_slack, False, rate, jnp.nan_to_num(rounding), slack)
 
 
-@trees.jit
+@tracing.jit
 def replay_recurrence(
     problem: Problem, M: Preconditioner | None, law: Recurrence, steps: Array, rate_step: Array
 ) -> Expectation:
@@ -166,7 +178,7 @@ def replay_recurrence(
     return _expect(problem, method, factors, steps, rate_step)
 
 
-@trees.jit
+@tracing.jit
 def replay_method(problem: Problem, method: Method, steps: Array, rate_step: Array) -> Expectation:
     """The `Expectation` for a linear method that has no `Recurrence`, from its own step."""
     linear = Linearized(method, problem.start)
@@ -176,3 +188,55 @@ def replay_method(problem: Problem, method: Method, steps: Array, rate_step: Arr
         return found, found + trees.epsilon(problem.start) ** 0.5  # what a double root may lose
 
     return _expect(problem, lambda _: method, factors, steps, rate_step)
+
+
+def _built(name: str, source: Any, cells: xr.DataArray, chosen: Any) -> Iterator[tuple[Any, Any]]:
+    """Each problem or method that `source` is or builds, with those `chosen` that ran with it."""
+    if isinstance(source, Problem) or is_method(source):
+        yield source, chosen
+        return
+    if not callable(source):
+        raise TypeError(f"{name} must be what was given to jaxgd.sweep, not {source!r}")
+    labels = {key: per_cell(cells[key], cells) for key in grid_names(name, source, cells)}
+    groups: dict[tuple[Any, ...], list[int]] = {}
+    for cell in chosen:
+        groups.setdefault(tuple(v[cell].item() for v in labels.values()), []).append(cell)
+    for values, group in groups.items():
+        yield source(**dict(zip(labels, values, strict=True))), group
+
+
+def _replay(problem: Problem, method: Method, law: Any, lengths: np.ndarray) -> Expectation:
+    if np.isnan(law).any():
+        return replay_method(problem, method, *lengths)
+    law = Recurrence(*map(float, law))
+    return replay_recurrence(problem, method.preconditioner(), law, *lengths)
+
+
+def add_replays(theory: Expectation, derived: np.ndarray, record: Record) -> str | None:
+    """Fill in the runs that `theory` lacks, and mark those `derived`. Says why if it left some."""
+    runs, cells, refusal = record.runs, record.runs["steps"], record.refusal
+    if record.problem is None or record.method is None or "rate_step" not in runs:
+        return refusal
+    lengths = np.stack([per_cell(runs[name], cells) for name in ("steps", "rate_step")], axis=1)
+    lacking = np.flatnonzero(np.isfinite(lengths).all(axis=1) & (theory.rate == np.inf))
+    laws = [per_cell(runs[name], cells) for name in RECURRENCE_VARIABLES if name in runs]
+    for problem, group in _built("problem", record.problem, cells, lacking):
+        if isinstance(problem, Training):
+            refusal = "a loss that changes from step to step has no rate"
+            continue
+        problem = problem.traced()
+        for source, chosen in _built("method", record.method, cells, group):
+            method = as_method(source)
+            for cell in chosen:
+                law: Any = [column[cell] for column in laws]
+                if not law or np.isnan(law).any():
+                    try:
+                        law = method.recurrence() or Linearized(method, problem.start).recurrence
+                    except NoRate as error:
+                        refusal = str(error)
+                        break
+                found = _replay(problem, method, law, lengths[cell].astype(np.int32))
+                for column, value in zip(theory, jax.device_get(found), strict=True):
+                    column[cell] = value
+                derived[cell] = method.recurrence() is None
+    return refusal

@@ -1,0 +1,309 @@
+"""The loop compiled for the host to drive, in calls that each end soon.
+
+Between two calls the host may hear an interrupt, save runs, or drop those that have ended. Under
+`jit` there is no host, and `run_in_one_call` does the same work.
+"""
+
+import dataclasses
+import functools
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, make_single_device_sharding
+
+from jaxgd import capacity, tracing, trees
+from jaxgd.solver import loop, rate
+from jaxgd.solver.batch import Batch, Layout, unpack
+from jaxgd.solver.loop import Request, SolverState
+from jaxgd.solver.run import Run
+from jaxgd.solver.solution import Solution
+from jaxgd.solver.staging import TracedMethod, untraced_code
+from jaxgd.solver.termination import RUNNING
+from jaxgd.status import Status
+from jaxgd.theory.measurement import WINDOW
+
+SECONDS_A_CALL = 0.1
+_FIRST_SPAN = 4
+_compiled = tracing.Cache(48)
+
+
+@dataclasses.dataclass
+class _Executables:
+    """`seconds_a_step` is the last estimate for one tile, which sets the length of a call."""
+
+    state_bytes: int
+    result_bytes: int
+    init: Any
+    advance: Any
+    finalize: Any = None
+    measure: Any = None
+    judge: Any = None
+    seconds_a_step: float | None = None
+
+    @functools.cached_property
+    def call_bytes(self) -> int:
+        uses = (p.memory_analysis() for p in (self.init, self.advance, self.finalize) if p)
+        return max(use.temp_size_in_bytes + 2 * use.output_size_in_bytes for use in uses)
+
+
+class Programs:
+    """The loop for runs that differ only in their numbers.
+
+    Its methods take `rows`: for a sweep, each run's row in the two tables, as `Batch` takes them.
+
+    Attributes:
+        call_bytes: the memory that one call needs on each device, as the compiler reports it.
+        state_bytes: the size of the state of one call.
+        result_bytes: what one run returns on request.
+    """
+
+    def __init__(self, run: Run, layout: Layout, devices: Sequence[Any]) -> None:
+        self.layout, self._devices = layout, tuple(devices[: layout.devices])
+        numbers, skeleton = trees.split(run)
+        copied = _sharding(self._devices, PartitionSpec())
+        self._numbers = _placed(numbers, copied)
+        settings = tuple(jax.config.values.values())
+        kinds = tuple((kind.shape, kind.dtype, kind.weak_type) for kind in map(jax.typeof, numbers))
+        key = skeleton, kinds, layout, self._devices, settings, untraced_code(run)
+        self._code = _compiled.get(key, lambda: self._compile(skeleton))
+        self.state_bytes, self.result_bytes = self._code.state_bytes, self._code.result_bytes
+
+    @property
+    def call_bytes(self) -> int:
+        return self._code.call_bytes
+
+    def _compile(self, skeleton: trees.Skeleton) -> _Executables:
+        """Each program is compiled on another thread while the next one is traced."""
+        layout, devices = self.layout, self._devices
+        rows = None if layout.run_axis is None else (np.zeros(layout.shape, np.int32),) * 2
+
+        def lower(fn: Callable[..., Any], state: Any = None, *request: Any) -> Any:
+            program = _over_tiles(fn, skeleton, layout, devices)
+            lowered = program.lower(self._numbers, rows, state, request)
+            return lowered, lowered.out_info
+
+        def compiled(lowered: Any) -> Any:
+            return capacity.thread_pool(4).submit(_compile, lowered, layout.compiler_options)
+
+        init, state = lower(_init)
+        advice = "use fewer unknowns, or record less"
+        capacity.require(2 * capacity.nbytes(state) // len(devices), "the runs", advice, devices[0])
+        pending = {"init": compiled(init)}
+        advance, (_, summary) = lower(loop.advance, state, self._request())
+        pending["advance"] = compiled(advance)
+        finalize, fields = lower(loop.finalize, state)
+        if jax.tree.leaves(fields):
+            pending["finalize"] = compiled(finalize)
+        if summary is not None:
+            key = summary.shape, summary.dtype, trees.epsilon(state.iterate.x), devices
+            pending["judge"] = _compiled.get(key, lambda: compiled(_lower_judge(*key)))
+        elif state.snapshot is not None:
+            pending["measure"] = compiled(lower(_measure, state)[0])
+        sizes = capacity.nbytes(state), capacity.nbytes((fields, state.records)) // layout.size
+        return _Executables(*sizes, **{name: future.result() for name, future in pending.items()})
+
+    def _request(self, limit: int = 0, span: int = 0, measuring: bool = False) -> Request:
+        """On a diagonal problem the step compiles so fast that measuring has its own program."""
+        mode = None if self.layout.unroll else np.bool_(measuring)
+        return Request(np.int32(limit), np.int32(span), mode)
+
+    def init(self, rows: Any = None) -> SolverState:
+        return self._code.init(self._numbers, rows, None, ())
+
+    def advance(self, rows: Any, state: SolverState, limit: int) -> tuple[SolverState, bool]:
+        """One call towards step `limit`. Also tells whether any run is still short of it."""
+        code, began = self._code, time.perf_counter()
+        before, going = _positions(state, limit)
+        span = _FIRST_SPAN
+        if code.seconds_a_step is not None:
+            tiles = max(1, int(going.any(axis=-1).sum()) // self.layout.devices)
+            span = int(np.clip(SECONDS_A_CALL / code.seconds_a_step / tiles, 1, loop.NEVER))
+        state = code.advance(self._numbers, rows, state, (self._request(limit, span),))[0]
+        after, going = _positions(state, limit)
+        if steps := int((after - before).max(axis=-1).sum(dtype=np.int64)):
+            code.seconds_a_step = (time.perf_counter() - began) / steps * self.layout.devices
+        return state, bool(going.any())
+
+    def solution(self, rows: Any, state: SolverState, wanted: Any = True) -> Solution:
+        """The results of the `wanted` runs, which must have ended. The state can still go on."""
+        finalize = self._code.finalize
+        fields = finalize(self._numbers, rows, state, ()) if finalize else {}
+        return _solution(state, fields, *self._measure(rows, state, wanted))
+
+    def _measure(self, rows: Any, state: SolverState, wanted: Any) -> tuple[np.ndarray, np.ndarray]:
+        """The rates, and the steps at which they were measured."""
+        if self._code.measure is not None:
+            return self._code.measure(self._numbers, rows, state, ())
+        steps = np.asarray(state.iterate.steps)
+        found = np.full(steps.shape, np.nan, state.last.dtype)
+        wanted = wanted & (np.asarray(state.verdict.status) != Status.NON_FINITE)
+        for rewound in (False, True):
+            if state.snapshot is None or not wanted.any():
+                break
+            if rewound:
+                packed = on_host_if_cpu(state.snapshot.packed, self._devices[0])
+                state = state._replace(iterate=unpack(self.layout, packed, state.iterate))
+            start = state.with_status(np.where(wanted, RUNNING, 0).astype(np.int32))
+            request = self._request(loop.NEVER, WINDOW, measuring=True)
+            summary = self._code.advance(self._numbers, rows, start, (request,))[1]
+            found = np.where(wanted, self._code.judge(summary, np.bool_(rewound)), found)
+            steps = np.where(wanted, state.iterate.steps, steps)
+            wanted = wanted & np.isnan(found)
+        return found, steps
+
+
+def on_host_if_cpu(tree: Any, device: Any) -> Any:
+    """NumPy can rearrange a CPU's arrays with no copy to make first and nothing to compile."""
+    return jax.tree.map(np.asarray, tree) if device.platform == "cpu" else tree
+
+
+def _positions(state: SolverState, limit: int) -> tuple[np.ndarray, np.ndarray]:
+    """Each run's step, and whether it has further to go."""
+    steps, status = (np.array(a, ndmin=1) for a in (state.iterate.steps, state.verdict.status))
+    return steps, (status < RUNNING) | ((status == RUNNING) & (steps < limit))
+
+
+def _init(batch: Batch, _: None) -> SolverState:
+    return loop.init(batch)
+
+
+def _sharding(devices: Sequence[Any], spec: PartitionSpec) -> Any:
+    if len(devices) == 1:
+        return make_single_device_sharding(devices[0])
+    return NamedSharding(Mesh(np.array(devices), ("devices",)), spec)
+
+
+def _placed(numbers: list[Any], sharding: Any) -> list[Any]:
+    """The arrays on the devices, where they stay for all calls."""
+
+    def is_placed(number: Any) -> bool:
+        return number.sharding == sharding if isinstance(number, Array) else np.ndim(number) == 0
+
+    moved = iter(jax.device_put([n for n in numbers if not is_placed(n)], sharding))
+    return [number if is_placed(number) else next(moved) for number in numbers]
+
+
+def _prepared(run: Run) -> Run:
+    """With a single problem factored once. Compilation drops the factors if nothing uses them."""
+    plain = isinstance(run.method, TracedMethod)  # its step was traced on the problem as it is
+    return run if plain else run._replace(problem=run.problem.factored())
+
+
+def _over_tiles(
+    fn: Callable[..., Any], skeleton: trees.Skeleton, layout: Layout, devices: Sequence[Any]
+) -> Any:
+    """`fn(batch, state, *request)` for each tile. Tiles are sharded, and all else is copied."""
+    specs = copied, split, _, _ = (
+        PartitionSpec(),
+        *[PartitionSpec("devices")] * 2,
+        PartitionSpec(),
+    )
+
+    def on_device(numbers: list[Any], rows: Any, state: Any, request: Any) -> Any:
+        run = skeleton.fill(numbers)
+        if layout.run_axis is None:
+            return fn(Batch(_prepared(run), layout), state, *request)
+
+        def on_tile(tile: tuple[Any, Any]) -> Any:
+            return fn(Batch(run, layout, tile[0]), tile[1], *request)
+
+        if len(layout.shape) == 1:
+            return on_tile((rows, state))
+        # Tiles advance one after another, so that each stays in cache and ends by itself.
+        if fn is not loop.advance:
+            return (lax.map if fn is _measure else _vectorised)(on_tile, (rows, state))
+
+        def advance_tile(states: Any, index: Array) -> tuple[Any, Any]:
+            take = functools.partial(lax.dynamic_index_in_dim, index=index, keepdims=False)
+            put = functools.partial(lax.dynamic_update_index_in_dim, index=index, axis=0)
+            after, summary = on_tile(jax.tree.map(take, (rows, states)))
+            return jax.tree.map(put, states, after), summary
+
+        return lax.scan(advance_tile, state, jnp.arange(layout.tiles, dtype=jnp.uint32))
+
+    on_device.__name__ = fn.__name__
+    program, shardings = on_device, tuple(_sharding(devices, spec) for spec in specs)
+    if len(devices) > 1:
+        mesh = _sharding(devices, copied).mesh
+        program = jax.shard_map(
+            program, mesh=mesh, in_specs=specs, out_specs=split, check_vma=False
+        )
+    # A state is advanced in place, unless the loop also measures, which must leave it as it is.
+    donated = (2,) * (fn is loop.advance and layout.unroll > 0)
+    return jax.jit(
+        program, in_shardings=shardings, out_shardings=shardings[1], donate_argnums=donated
+    )
+
+
+def _vectorised(fn: Callable[[Any], Any], tiles: Any) -> Any:
+    return jax.vmap(fn)(tiles)
+
+
+def _lower_judge(shape: tuple[int, ...], dtype: Any, eps: float, devices: Sequence[Any]) -> Any:
+    def judge(summary: Array, rewound: Array) -> Array:
+        return rate.judge(jnp.moveaxis(summary, max(0, summary.ndim - 2), 0), rewound, eps)
+
+    shardings = _sharding(devices, PartitionSpec("devices")), _sharding(devices, PartitionSpec())
+    program = jax.jit(judge, in_shardings=shardings)
+    return program.lower(jax.ShapeDtypeStruct(shape, dtype), np.False_)
+
+
+def _compile(lowered: Any, options: tuple[tuple[str, Any], ...]) -> Any:
+    try:
+        return lowered.compile(dict(options))
+    except jax.errors.JaxRuntimeError as error:
+        # The options only tune for speed, and XLA retires them without notice.
+        if "compile option" not in str(error):
+            raise
+        return lowered.compile()
+
+
+def _solution(state: SolverState, fields: dict[str, Any], found: Any, step: Any) -> Solution:
+    """Fields that a sweep did not ask for are None."""
+    verdict, history = state.verdict, state.records
+    if history and "due" in fields:
+        history = {"step": fields["due"], **history}
+    names = ("x", "function_evaluations", "gradient_evaluations", "separable", "aux", "state")
+    optional: dict[str, Any] = {name: fields.get(name) for name in names}
+    return Solution(
+        value=verdict.latest.value,
+        grad_norm=verdict.latest.grad_norm,
+        steps=state.iterate.steps,
+        status=verdict.status,
+        rate=found,
+        rate_step=step,
+        initial_grad_norm=verdict.first.grad_norm,
+        metrics=fields.get("metrics", {}),
+        history=history,
+        **optional,
+    )
+
+
+def run_from_host(run: Run, device: Any) -> Solution:
+    """One run, to its end."""
+    programs = Programs(run, Layout(), [device])
+    advice = "use less data a step, or record less"
+    capacity.require(programs.call_bytes, "the run's arrays", advice, device)
+    state, going = programs.init(), True
+    while going:
+        state, going = programs.advance(None, state, loop.NEVER)
+    solution = programs.solution(None, state)
+    found, step = jax.device_put((solution.rate, solution.rate_step), device)
+    return dataclasses.replace(solution, rate=found, rate_step=step)
+
+
+@tracing.jit
+def run_in_one_call(run: Run) -> Solution:
+    """The same for a caller's `jit`. Compilation drops the rate if the caller ignores it."""
+    batch = Batch(_prepared(run), Layout())
+    state = loop.advance(batch, loop.init(batch), Request())[0]
+    return _solution(state, loop.finalize(batch, state), *_measure(batch, state))
+
+
+def _measure(batch: Batch, state: SolverState) -> tuple[Array, Array]:
+    return rate.measure(batch, state.iterate, state.verdict, state.snapshot)

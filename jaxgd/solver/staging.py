@@ -1,0 +1,164 @@
+"""Makes a `Run` whose code depends on no Python object of the user's.
+
+Each of the user's functions is traced once, at every call of `solve` or `sweep`. Its jaxpr then
+stands in for it, so equal code is compiled once, and results follow whatever data it reads today.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+
+from jaxgd import penalties, sets, tracing, trees
+from jaxgd.methods.base import Method, Step
+from jaxgd.methods.step_rules import Schedule
+from jaxgd.oracle import Evaluation, Oracle
+from jaxgd.problems.base import Problem
+from jaxgd.solver.batch import row_shapes
+from jaxgd.solver.options import Options
+from jaxgd.solver.run import Iterate, Run
+from jaxgd.trees import Params
+
+Metrics = dict[str, Callable[[Params, Any], Any]]
+_HOLDERS = Schedule, sets.Custom, penalties.Custom  # of functions whose arguments are known
+
+
+def stage_problem(
+    problem: Problem, options: Options, sampled: bool = True
+) -> tuple[Problem, Metrics]:
+    """The problem and the user's metrics, as a `Run` holds them.
+
+    A run on minibatches is judged on a sample of the data if `sampled`, unless it is to converge
+    on its gradient, which is a claim about all the data.
+    """
+    if not problem.is_deterministic and options.tol is not None:
+        raise ValueError(
+            "under random keys a small gradient is luck, so tol and atol cannot show "
+            "convergence; use steps, or until with a metric of yours"
+        )
+    if options.uses("distance"):
+        problem = problem.with_minimiser()
+    if sampled and options.tol is None and not options.tests_error:
+        problem = problem.sampled_for(options.max_steps)
+
+    def as_metric(name: str, fn: Callable[..., Any]) -> Callable[[Params, Any], Any]:
+        def metric(params: Params, model: Any) -> Any:
+            value = jnp.asarray(fn(problem.restore(params), *([] if model is None else [model])))
+            if name in options.until and value.ndim:
+                raise ValueError(
+                    f"until: the metric {name!r} must be one number, not {value.shape}"
+                )
+            return value
+
+        if jax.config.jax_disable_jit:
+            return metric
+        return tracing.trace(metric, _shapes(staged.x0), staged.model_state)
+
+    staged = problem if jax.config.jax_disable_jit else problem.traced()
+    return staged, {name: as_metric(name, fn) for name, fn in options.own_metrics.items()}
+
+
+def stage_method(method: Method, problem: Problem) -> Method:
+    """The method as a `Run` holds it. `problem` is staged, and only its shapes matter."""
+    restricted = method.feasible_set() is not None or method.added_penalty() is not None
+    if problem.changes_units and restricted:
+        raise ValueError(
+            "a constraint or a penalty would bind the standardized variables, not your "
+            "coefficients; use the original problem"
+        )
+    if jax.config.jax_disable_jit or not tracing.holds_user_code(method):
+        return method
+    x = _shapes(problem.x0)
+
+    def is_holder(node: Any) -> bool:
+        return isinstance(node, _HOLDERS)
+
+    def traced(node: Any) -> Any:
+        return node.traced(x) if is_holder(node) else node
+
+    method = tracing.open_closures(jax.tree.map(traced, method, is_leaf=is_holder))
+    return _trace_whole(method, problem) if tracing.holds_user_code(method) else method
+
+
+def _shapes(tree: Any) -> Any:
+    def shape(leaf: Any) -> jax.ShapeDtypeStruct:
+        kind = jax.typeof(leaf)
+        sharding = kind.sharding if trees.is_sharded(leaf) else None
+        return jax.ShapeDtypeStruct(kind.shape, kind.dtype, sharding=sharding)
+
+    return jax.tree.map(shape, tree)
+
+
+class TracedMethod(Method):
+    """A method of the user's own, or an optax transformation with a function of theirs in it."""
+
+    traced_start: tracing.Traced
+    traced_init: tracing.Traced
+    traced_step: tracing.Traced
+    constraint: sets.Constraint | None
+    penalty: penalties.Penalty | None
+    geometric_modes: bool = eqx.field(static=True)  # type: ignore[misc]
+    has_linear_rate: bool = eqx.field(static=True)  # type: ignore[misc]
+
+    def feasible_set(self) -> sets.Constraint | None:
+        return self.constraint
+
+    def added_penalty(self) -> penalties.Penalty | None:
+        return self.penalty
+
+    def start(self, x: Params, given: bool) -> Params:
+        return self.traced_start(x)
+
+    def init(self, x: Params, oracle: Oracle) -> Any:
+        return self.traced_init(oracle.function, x, oracle.here)
+
+    def step(self, x: Params, state: Any, oracle: Oracle) -> Step:
+        return self.traced_step(oracle.function, x, state, oracle.here)
+
+
+def _trace_whole(method: Method, problem: Problem) -> TracedMethod:
+    def first_function(problem: Problem) -> tuple[Problem, Any]:
+        function = problem.for_step(jnp.int32(0))
+        return function, function.value(function.start)
+
+    def init(function: Problem, x: Params, here: Evaluation) -> Any:
+        return jax.tree.map(jnp.asarray, method.init(x, Oracle(here.grad, here.value, function)))
+
+    def step(function: Problem, x: Params, state: Any, here: Evaluation) -> Step:
+        return method.checked_step(x, state, Oracle(here.grad, here.value, function))
+
+    start = tracing.trace(lambda x: method.start(x, problem.start_given), _shapes(problem.x0))
+    x, (function, value) = start.shapes, tracing.trace(first_function, problem).shapes
+    here = Evaluation(_shapes(value), x)
+    first = tracing.trace(init, function, x, here)
+    later = tracing.trace(step, function, x, first.shapes, here)
+    state = jax.tree.map(trees.settled, first.shapes, later.shapes.state)
+    if jax.tree.leaves(_shapes(state)) != jax.tree.leaves(_shapes(first.shapes)):
+        later = tracing.trace(step, function, x, state, here)
+    return TracedMethod(
+        traced_start=start,
+        traced_init=first,
+        traced_step=later,
+        constraint=method.feasible_set(),
+        penalty=method.added_penalty(),
+        geometric_modes=bool(method.geometric_modes),
+        has_linear_rate=bool(method.has_linear_rate),
+    )
+
+
+def untraced_code(run: Run) -> str | None:
+    """A digest of what a user's own subclass of `Problem`, `Constraint` or `Penalty` does today.
+
+    Such a class is compiled as it stands, with its data in the code.
+    """
+    parts = run.problem, run.method.feasible_set(), run.method.added_penalty()
+    if not tracing.holds_user_subclass(parts):
+        return None
+
+    def probe(run: Run) -> Any:
+        at = Iterate(run.start, jnp.int32(0))
+        return run.value(at), run.residual(at), run.problem.hvp(at.x, at.x)
+
+    return tracing.digest(tracing.trace(probe, row_shapes(run)))
