@@ -1,5 +1,5 @@
 import sys
 
-from jaxgd.cli.main import main
+from jaxgd.cli.main import script
 
-sys.exit(main())
+sys.exit(script())

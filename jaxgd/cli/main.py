@@ -1,10 +1,21 @@
 """The entry point: picks a command, and turns a user's mistake into one line."""
 
+import gc
 import importlib
 import sys
 from collections.abc import Sequence
 
 from jaxgd.cli.arguments import Exit, make_parser
+
+
+def script() -> int:
+    """`main` for a process of its own, where collecting garbage would take a fifth of the time."""
+    gc.set_threshold(200_000)
+    sys.setswitchinterval(1e-4)  # a thread that feeds XLA must not wait long for one that draws
+    try:
+        return main()
+    finally:
+        gc.freeze()  # spares the collections on the way out
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import time
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -167,10 +168,12 @@ def run(options: argparse.Namespace) -> Outcome:
 
     title = f"{method} on {setup.description}, {gradient_goal(tol, max_steps)}"
     runs.to_netcdf(data, engine="scipy")
-    summary_figure(runs, title).savefig(picture)
+    with ThreadPoolExecutor(1) as background:  # the check is XLA's work, and the figure Python's
+        verifying = background.submit(_verified, runs)
+        summary_figure(runs, title).savefig(picture, pil_kwargs={"compress_level": 2})
+        rows, (verified, verdict) = summary_rows(runs), verifying.result()
     statuses, counts = np.unique(runs["status"], return_counts=True)
     outcomes = {jaxgd.Status(s).name.lower(): int(n) for s, n in zip(statuses, counts, strict=True)}
-    rows, (verified, verdict) = summary_rows(runs), _verified(runs)
     tally = (
         f"{counts.sum():,} runs in {seconds:.1f} s ({options.device}, {options.dtype}): "
         + ", ".join(f"{count:,} {name}" for name, count in outcomes.items())
