@@ -267,3 +267,17 @@ def test_a_zero_solution_is_found_through_a_noisy_gradient():
     solution = solve(lambda x: jnp.mean((x[None] - centred) ** 2), x0=rng.normal(size=4))
     assert solution.status == Status.CONVERGED
     assert_allclose(solution.x, 0, atol=1e-15)
+
+
+def test_many_solves_under_vmap_each_get_their_own_answer():
+    """More than fit one tile, no whole number of tiles, and a second `vmap` around the first."""
+    sizes, starts = np.linspace(0.1, 0.9, 75), np.array([1.0, 3.0])
+
+    def run(size, start):
+        return solve(half_square, gd(size), x0=start, atol=1e-3)
+
+    solutions = jax.vmap(jax.vmap(run, (0, None)), (None, 0))(sizes, starts)
+    steps = np.ceil(np.log(1e-3 / starts)[:, None] / np.log(1 - sizes))
+    assert_allclose(solutions.x, starts[:, None] * (1 - sizes) ** np.asarray(solutions.steps))
+    assert_allclose(solutions.steps[:, :-1], steps[:, :-1])
+    assert_allclose(solutions.rate, [1 - sizes] * 2)

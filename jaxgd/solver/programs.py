@@ -29,6 +29,7 @@ from jaxgd.theory.measurement import WINDOW
 
 SECONDS_A_CALL = 0.1
 _FIRST_SPAN = 4
+_RUNS_IN_A_TILE = 8
 _compiled = tracing.Cache(48)
 
 
@@ -297,13 +298,41 @@ def run_from_host(run: Run, device: Any) -> Solution:
     return dataclasses.replace(solution, rate=found, rate_step=step)
 
 
+def _measure(batch: Batch, state: SolverState) -> tuple[Array, Array]:
+    return rate.measure(batch, state.iterate, state.verdict, state.snapshot)
+
+
 @tracing.jit
 def run_in_one_call(run: Run) -> Solution:
     """The same for a caller's `jit`. Compilation drops the rate if the caller ignores it."""
-    batch = Batch(_prepared(run), Layout())
-    state = loop.advance(batch, loop.init(batch), Request())[0]
-    return _solution(state, loop.finalize(batch, state), *_measure(batch, state))
+    numbers, skeleton = trees.split(run)
+
+    def whole(numbers: list[Any]) -> Solution:
+        batch = Batch(_prepared(skeleton.fill(numbers)), Layout())
+        state = loop.advance(batch, loop.init(batch), Request())[0]
+        return _solution(state, loop.finalize(batch, state), *_measure(batch, state))
+
+    tiles = jax.default_backend() == "cpu" and not jax.config.jax_disable_jit
+    return (_in_tiles_under_vmap(jax.jit(whole)) if tiles else whole)(numbers)
 
 
-def _measure(batch: Batch, state: SolverState) -> tuple[Array, Array]:
-    return rate.measure(batch, state.iterate, state.verdict, state.snapshot)
+def _in_tiles_under_vmap(fn: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
+    """Under `vmap` all runs wait for the slowest. A CPU is faster on a few of them at a time."""
+    tiled = jax.custom_batching.custom_vmap(fn)
+
+    @tiled.def_vmap
+    def _(count: int, is_batched: list[list[bool]], numbers: list[Any]) -> tuple[Any, Any]:
+        def one(own: list[Any]) -> Any:
+            return fn([shared if a is None else a for a, shared in zip(own, numbers, strict=True)])
+
+        own = [a if mapped else None for a, mapped in zip(numbers, is_batched[0], strict=True)]
+        if count <= 4 * _RUNS_IN_A_TILE:
+            results = jax.vmap(one)(own)
+        else:  # a last tile of another width would be compiled again, so it is filled with copies
+            index = np.minimum(np.arange(count + -count % _RUNS_IN_A_TILE), count - 1)
+            own = jax.tree.map(lambda a: a[index], own)
+            results = lax.map(one, own, batch_size=_RUNS_IN_A_TILE)
+            results = jax.tree.map(lambda a: a[:count], results)
+        return results, jax.tree.map(lambda _: True, results)
+
+    return tiled
