@@ -18,8 +18,6 @@ from flax.training.train_state import TrainState
 import jaxgd
 from benchmarks import models
 
-pytestmark = pytest.mark.slow
-
 PAIRS = {
     "gd": (lambda rate: jaxgd.gd(rate).as_optax(), lambda rate: optax.sgd(rate)),
     "heavy_ball": (
@@ -227,6 +225,7 @@ def follow_sgd_when_sharded():
                 assert leaf.ndim == 0 or leaf.sharding.is_equivalent_to(sharding, 2)
 
 
+@pytest.mark.slow
 def test_sharded_parameters():
     code = f"from {__name__} import follow_sgd_when_sharded as check; check()"
     devices = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}

@@ -107,6 +107,7 @@ def test_expected_and_at_most():
         assert_contraction(runs, expected=lambda mu: mu)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("x64", [True, False])
 def test_a_tight_bound_at_a_double_root(x64):
     def textbook(kappa):

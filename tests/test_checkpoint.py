@@ -18,8 +18,6 @@ from jaxgd.solver import programs
 from jaxgd.sweeps import checkpoint, execute
 from tests.test_scale import RAGGED, bowls, change_plans, in_processes
 
-pytestmark = pytest.mark.slow
-
 SMALL = {"kappa": [2.0, 30.0], "step_size": [0.5, 1.5, 2.5], "dim": 2}
 
 
@@ -48,6 +46,7 @@ def runs_made(monkeypatch):
     return counts
 
 
+@pytest.mark.slow
 def test_a_sweep_killed_as_it_writes_resumes_with_what_is_left(tmp_path, runs_made):
     script = """
     import os, signal
@@ -206,6 +205,7 @@ def sharp(folder):
     return sweep(problem, optax.adam, grid, steps=5, metrics=metrics, checkpoint=folder)
 
 
+@pytest.mark.slow
 @pytest.mark.promotes("optax")
 def test_another_process_knows_the_sweep_whatever_it_ran_before(tmp_path, runs_made):
     script = """

@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 
@@ -15,8 +16,6 @@ from jaxgd.cli.main import main
 from jaxgd.diagnosis import forecasts
 from tests.test_assert_contraction import TwoPercentOff
 from tests.test_diagnosis import UNEVEN, Y, kappa_of
-
-pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(autouse=True)
@@ -41,6 +40,7 @@ def test_the_default_sweep(capsys):
     assert_allclose([marks.edge, marks.predicted_edge], 2, rtol=5e-4)
 
 
+@pytest.mark.slow
 def test_california_edge(data_folder, capsys):
     features = ["MedInc", "HouseAge", "AveRooms", "AveBedrms"]
     table = data_folder / "california_housing.csv"
@@ -51,6 +51,7 @@ def test_california_edge(data_folder, capsys):
     assert row.split()[-2:] == ["1.970e-3", "1.970e-3"]
 
 
+@pytest.mark.slow
 def test_matrix(data_folder):
     path = data_folder / "spd" / "nos4.mtx"
     assert sweep("--matrix", path, "--method", "heavy-ball", "--momentum", 0.5) == 0
@@ -77,6 +78,7 @@ def test_names_stay_text_and_earlier_results_stay(tmp_path, capsys):
     assert len(list((tmp_path / "results").iterdir())) == 4
 
 
+@pytest.mark.slow
 def test_a_faulty_method_fails_the_command(monkeypatch, capsys):
     monkeypatch.setattr(jaxgd, "heavy_ball", TwoPercentOff)
     assert sweep("--method", "heavy_ball", "--kappa", 5, 5, 1, "--step-size", 1, 1, 1) == 1
@@ -204,3 +206,14 @@ def test_mistakes_get_one_line(tmp_path, table, capsys, arguments, message):
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
     assert not (tmp_path / "results").exists()
+
+
+@pytest.mark.slow
+def test_a_second_run_of_a_command_compiles_nothing(tmp_path):
+    environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path), "JAX_EXPLAIN_CACHE_MISSES": "1"}
+    command = [sys.executable, "-m", "jaxgd", "sweep", "--kappa", "2", "9", "2", "--dim", "2"]
+    options = {"env": environment, "cwd": tmp_path, "capture_output": True, "text": True}
+    first, second = (subprocess.run(command, check=True, **options).stderr for _ in range(2))
+    assert "PERSISTENT COMPILATION CACHE MISS" in first
+    assert "PERSISTENT COMPILATION CACHE MISS" not in second
+    assert any((tmp_path / "jaxgd").rglob("*advance*"))

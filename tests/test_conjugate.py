@@ -8,8 +8,6 @@ import jaxgd
 from jaxgd import Status, cg, solve
 from tests import reference
 
-pytestmark = pytest.mark.slow
-
 
 @pytest.mark.parametrize("jacobi", [False, True])
 def test_the_iterates_are_scipys(jacobi):

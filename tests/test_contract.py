@@ -13,8 +13,6 @@ import jaxgd
 from jaxgd import Status, gd, heavy_ball, sets
 from jaxgd.methods.step_rules import StepRule
 
-pytestmark = pytest.mark.slow
-
 # Each row builds a method from one number; 0.3 and 0.4 must both converge.
 METHODS = {
     "gd": gd,

@@ -9,8 +9,6 @@ import jaxgd
 from jaxgd import Status, adaptive, barzilai_borwein, gd, solve
 from tests import mgh
 
-pytestmark = pytest.mark.slow
-
 
 def test_adaptive_steps_follow_the_paper():
     gradient, size, ratio = scipy.optimize.rosen_der, 1e-4, np.inf

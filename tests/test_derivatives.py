@@ -9,8 +9,6 @@ import jaxgd
 from jaxgd import penalties, sets, solve
 from tests import reference
 
-pytestmark = pytest.mark.slow
-
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(30, 4)) + 0.5
 Y = X @ [1, -2, 3, 0] + RNG.normal(size=30) / 10
@@ -38,6 +36,7 @@ def test_ridge_regression(jacobian):
     assert_allclose(value_by_l2, w @ w / 2)
 
 
+@pytest.mark.slow
 @MODES
 def test_a_box(jacobian):
     def fit(y, upper):

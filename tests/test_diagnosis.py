@@ -13,8 +13,6 @@ import jaxgd
 from jaxgd.diagnosis import curvature, forecasts
 from tests.test_assert_contraction import TwoPercentOff
 
-pytestmark = pytest.mark.slow
-
 # Every regression has four unknowns, so that the tests share their compilations.
 NAMES = ["a", "b", "c", "d"]
 *COLUMNS, Y = np.random.default_rng(0).normal(size=(5, 200))

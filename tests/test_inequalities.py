@@ -8,8 +8,6 @@ import pytest
 import jaxgd
 from jaxgd import gd, solve
 
-pytestmark = pytest.mark.slow
-
 BOWL = jaxgd.quadratic([1, 10], [1, 10])
 
 

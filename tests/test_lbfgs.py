@@ -10,8 +10,6 @@ from jaxgd import Status, lbfgs, sets, solve
 from jaxgd.methods import secants
 from tests import mgh, reference
 
-pytestmark = pytest.mark.slow
-
 rosenbrock = mgh.loss("rosenbrock")
 
 

@@ -10,8 +10,6 @@ from jaxgd import predict_rate, theory
 from jaxgd.theory.linearization import recurrence_or_nan
 from tests import reference
 
-pytestmark = pytest.mark.slow
-
 EIGENVALUES = np.array([0.01, 0.2, 0.7, 1.0])
 
 

@@ -15,8 +15,6 @@ from numpy.testing import assert_allclose
 import jaxgd
 from jaxgd import Status, assert_bregman_decrease, eg_pm, entropic, hadamard, linear_system, solve
 
-pytestmark = pytest.mark.slow
-
 SEEDS = range(4)
 
 

@@ -10,8 +10,6 @@ from numpy.testing import assert_allclose
 import jaxgd
 from jaxgd import Status, gd, preconditioned, projected, sets, solve
 
-pytestmark = pytest.mark.slow
-
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(40, 4)) * [1, 2, 0.5, 1] + [0, 1, 0, 0.3]
 Y = X @ [1, -2, 3, 0.1] + RNG.normal(size=40)
@@ -38,6 +36,7 @@ def test_bounded_least_squares_agrees_with_scipy(inner):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.promotes("optax")
 @pytest.mark.parametrize(
     ("constraint", "condition", "bounds"),
@@ -140,6 +139,7 @@ def test_predictions_use_the_preconditioned_spectrum():
         jaxgd.assert_contraction(wrong.assign(recurrence_gain=1.02 * wrong.recurrence_gain))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_array])
 @pytest.mark.parametrize("intercept", [True, False])
 def test_standardization_is_only_a_change_of_variables(form, intercept):

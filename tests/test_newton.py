@@ -11,8 +11,6 @@ from sklearn.linear_model import LogisticRegression
 import jaxgd
 from jaxgd import Status, logistic, newton, solve
 
-pytestmark = pytest.mark.slow
-
 
 def scikit_fit(X, y, l2, intercept):
     model = LogisticRegression(
@@ -21,6 +19,7 @@ def scikit_fit(X, y, l2, intercept):
     return np.r_[model.coef_[0], model.intercept_[: int(intercept)]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "optimum"),
     [
@@ -45,6 +44,7 @@ def test_logistic_optima(data_folder, name, optimum):
     assert np.log(c / b) / np.log(b / a) > 1.7  # the order of convergence
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["a1a", "mushrooms"])
 def test_real_data_that_is_separable_in_part_or_whole(data_folder, name):
     solution = solve(logistic(*load_svmlight_file(data_folder / "libsvm" / name)))
@@ -69,6 +69,7 @@ def test_only_separable_data_is_called_so(options):
     assert (solutions.status == Status.CONVERGED).tolist() == [False, False, True]
 
 
+@pytest.mark.slow
 def test_badly_scaled_features_with_an_intercept():
     X, y = load_breast_cancer(return_X_y=True)
     problem, theirs = logistic(X, y, l2=0.01, intercept=True), scikit_fit(X, y, 0.01, True)
@@ -115,6 +116,7 @@ def test_labels_must_be_two(y):
         logistic(np.ones((3, 1)), y)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fn", "x0", "x"),
     [

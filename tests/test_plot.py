@@ -6,8 +6,6 @@ from numpy.testing import assert_allclose
 import jaxgd
 from jaxgd import plot
 
-pytestmark = pytest.mark.slow
-
 HESSIAN = np.array([[3.0, 2], [2, 6]])  # eigenvalues 2 and 7
 PROBLEM = jaxgd.quadratic(HESSIAN, x0=[2, 1])
 ODD_NAME = r"_$\oops$"

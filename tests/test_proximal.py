@@ -10,8 +10,6 @@ from sklearn.linear_model import ElasticNet, LogisticRegression
 import jaxgd
 from jaxgd import Status, fista, gd, penalties, proximal, sets, solve
 
-pytestmark = pytest.mark.slow
-
 X, Y = load_diabetes(return_X_y=True)
 X = 20 * X + 0.1
 
@@ -22,6 +20,7 @@ def scikit(X, y, l1, l2=0, intercept=False):
     return np.r_[model.coef_, [model.intercept_] * intercept]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "method",
     [
@@ -46,6 +45,7 @@ def test_the_elastic_net_agrees_with_scikit_learn(method):
         assert solution.value == pytest.approx(float(problem(theirs) + added))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", [None, fista()], ids=["default", "fista"])
 def test_a_wide_lasso_at_any_scale(method):
     rng = np.random.default_rng(0)

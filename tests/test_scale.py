@@ -24,8 +24,6 @@ from jaxgd.sweeps import execute, plan, sweeper
 from jaxgd.sweeps.hosts import Host
 from jaxgd.sweeps.predictions import longest_first
 
-pytestmark = pytest.mark.slow
-
 MAP = {"kappa": np.geomspace(2, 1e3, 5), "step_size": np.linspace(0.1, 4, 30), "dim": 6}
 RAGGED = {"shift": np.linspace(0, 2, 25), "step_size": [0.002, 0.3, 0.03, 30.0]}
 
@@ -68,6 +66,7 @@ def assert_same(found, expected, rtol=1e-6):
     xr.testing.assert_allclose(found, expected, rtol=rtol)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("momentum", [None, 0.9, 0.995])
 def test_the_accelerator_plan_gives_the_results_of_the_cpu_plan(monkeypatch, momentum):
     method, grid = (heavy_ball, MAP | {"momentum": momentum}) if momentum else (gd, MAP)
@@ -223,6 +222,7 @@ SAVE_BOTH = """
 """
 
 
+@pytest.mark.slow
 def test_four_devices_give_the_results_of_one(tmp_path):
     script = "\n    jax.config.update('jax_num_cpu_devices', 4)" + SAVE_BOTH
     assert in_processes(script, [tmp_path / "runs"]) == [0]
@@ -232,6 +232,7 @@ def test_four_devices_give_the_results_of_one(tmp_path):
         assert_same(found, expected)
 
 
+@pytest.mark.slow
 def test_two_hosts_each_get_the_whole_result(tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -346,6 +347,7 @@ def on_a_mesh():
             assert_allclose(found.x, 1)
 
 
+@pytest.mark.slow
 def test_sharded_arrays_and_a_mesh_of_the_callers():
     script = """
     jax.config.update("jax_num_cpu_devices", 2)

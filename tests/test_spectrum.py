@@ -12,8 +12,6 @@ from benchmarks import digits, models
 from jaxgd import spectrum
 from tests import reference
 
-pytestmark = pytest.mark.slow
-
 
 def assert_brackets(found, least, greatest):
     assert abs(found.min - least) <= found.min_error
@@ -31,6 +29,7 @@ def test_a_small_network_matches_dense_eigenvalues(exact):
     assert_brackets(found, *truth)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("exact", [None, False])
 @pytest.mark.parametrize("name", ["494_bus", "LFAT5", "bcsstk03", "nos4", "nos6"])
 def test_public_matrices(name, exact, data_folder):
@@ -108,6 +107,7 @@ def test_a_large_preconditioned_matrix():
     assert_brackets(found, 1 - half_width, 1 + half_width)
 
 
+@pytest.mark.slow
 def test_a_million_parameters_in_bounded_memory():
     problem = digits.network(1000, 1000, rows=32)
     flat, _ = ravel_pytree(problem.x0)

@@ -9,8 +9,6 @@ from jaxgd import Status, backtracking, doubling, exact_step, gd, polyak, solve
 from tests import reference
 from tests.test_solve import rosenbrock
 
-pytestmark = pytest.mark.slow
-
 SEARCHES = [backtracking, doubling]
 A, B = reference.spd_matrix([1, 4, 30]), np.array([1.0, 2, 3])
 
@@ -42,6 +40,7 @@ def test_a_search_backs_off_from_the_edge_of_the_domain(search):
     assert (solution.status, solution.x) == (Status.CONVERGED, pytest.approx(1, rel=1e-9))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", [gd(backtracking()), gd(doubling()), jaxgd.newton()], ids=repr)
 def test_rosenbrock_at_any_scale_and_offset(method):
     def run(scale, offset):
@@ -97,6 +96,7 @@ def test_chebyshev_is_the_polynomial():
     assert_allclose(abs(points).max(axis=1), 2 * q / (1 + q**2), rtol=1e-10)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("x64", [True, False])
 def test_chebyshev_sweeps_pass_the_assertion_even_with_wrong_bounds(x64):
     grid = {

@@ -273,6 +273,7 @@ def test_new_values_and_new_lambdas_compile_nothing(compilations):
     assert (first.recurrence_momentum[0], second.recurrence_momentum[0]) == (0.5, 0.25)
 
 
+@pytest.mark.slow
 def test_small_tables_change_nothing(monkeypatch):
     expected = kappa_map()
     monkeypatch.setattr(builders, "_TABLE_BYTES", 100)

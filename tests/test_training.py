@@ -13,8 +13,6 @@ from jaxgd import History, Status, gd, objective, solve, sweep
 from jaxgd.sweeps import plan
 from tests.test_scale import change_plans
 
-pytestmark = pytest.mark.slow
-
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(103, 3))
 EXACT = X @ [1.0, -2, 0.5]

@@ -14,8 +14,6 @@ from jaxgd import Status, best, tune
 from jaxgd.tuning import search
 from tests import reference
 
-pytestmark = pytest.mark.slow
-
 
 def table():
     """The first rate wins in every seed but one, where it fails."""
@@ -99,6 +97,7 @@ def test_a_tolerance_gets_the_fewest_steps_for_one_compilation(compilations):
     assert found.score <= fewest + 1
 
 
+@pytest.mark.slow
 def test_every_gradient_is_counted():
     calls = []
 
@@ -116,6 +115,7 @@ def test_every_gradient_is_counted():
     assert found.gradient_evaluations == pytest.approx(len(calls), rel=0.05)
 
 
+@pytest.mark.slow
 @pytest.mark.promotes("optax")
 @pytest.mark.parametrize("name", models.TUNING_TASKS)
 def test_as_good_as_a_full_grid_for_a_tenth_of_its_gradients(name):

@@ -37,7 +37,7 @@ EXAMPLES = {
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="jaxgd",
-        description="Diagnose, race and sweep gradient methods, checked against theory.",
+        description="Diagnose, compare and sweep gradient methods, checked against theory.",
         epilog=_examples([lines[0] for lines in EXAMPLES.values()]),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
@@ -81,7 +81,7 @@ def _diagnose(commands: Any) -> None:
 
 
 def _compare(commands: Any) -> None:
-    summary = "race methods on one problem, each tuned for it"
+    summary = "time methods on one problem, each tuned for it"
     parser = _command(commands, "compare", summary, "no method converged")
     parser.add_argument(
         "--methods",

@@ -123,7 +123,8 @@ class Programs:
         span = _FIRST_SPAN
         if code.seconds_a_step is not None:
             tiles = max(1, int(going.any(axis=-1).sum()) // self.layout.devices)
-            span = int(np.clip(SECONDS_A_CALL / code.seconds_a_step / tiles, 1, loop.NEVER))
+            span = int(np.clip(SECONDS_A_CALL / code.seconds_a_step / tiles, 1, 2**30))
+        span += -span % self.layout.stride
         state = code.advance(self._numbers, rows, state, (self._request(limit, span),))[0]
         after, going = _positions(state, limit)
         if steps := int((after - before).max(axis=-1).sum(dtype=np.int64)):

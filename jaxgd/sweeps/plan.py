@@ -12,7 +12,6 @@ from jaxgd.problems.base import Problem
 from jaxgd.solver.batch import Layout, row_shapes, unzip
 from jaxgd.solver.programs import Programs
 from jaxgd.solver.run import Run
-from jaxgd.solver.termination import STALL_STEPS
 from jaxgd.tracing.jaxprs import arrays_made
 
 _CPU_OPTIONS = (
@@ -30,6 +29,7 @@ _CPU_TILE_BYTES = 2**22  # more would fall out of a core's cache
 # A CPU has the runs on the last axis up to these sizes, and from this number.
 _FEW_UNKNOWNS, _SMALL_ARRAY, _VECTORISED_RUNS = 1024, 512, 24
 _ACCELERATOR_TILE_BYTES = 2**30  # of state; a wider tile is no faster per run
+_LONG_STEP_BYTES = 2**28  # a step that makes this much outlasts a round trip to the host
 _RUNS_TO_SHARE_DATA = 32
 _HALF_A_WARP = 16
 _evaluations = tracing.Cache(64)
@@ -175,14 +175,14 @@ def _for_cpu(devices: int, work: Workload) -> Plan:
 
 def _for_accelerator(platform: str, devices: int, work: Workload) -> Plan:
     """Launches and round trips are the cost: wide tiles, and many steps to each of them."""
+    width = _power_of_two(_ACCELERATOR_TILE_BYTES / work.state_bytes)
+    width = min(width, math.ceil(work.runs / devices))
+    is_long = width * work.step_bytes > _LONG_STEP_BYTES
     layout = Layout(
         run_axis=-1 if work.unknowns < _HALF_A_WARP else 0,
-        width=min(
-            _power_of_two(_ACCELERATOR_TILE_BYTES / work.state_bytes),
-            math.ceil(work.runs / devices),
-        ),
+        width=width,
         unroll=(32 if work.geometric else 8) * work.diagonal,
-        stride=8 if work.diagonal else STALL_STEPS,
+        stride=1 if is_long else 8 if work.diagonal else 32,
         compiler_options=_GPU_OPTIONS * (platform == "gpu"),
     )
     # With cheap steps the host's part is as long as the device's, and threads overlap the two.
