@@ -210,10 +210,12 @@ def test_mistakes_get_one_line(tmp_path, table, capsys, arguments, message):
 
 @pytest.mark.slow
 def test_a_second_run_of_a_command_compiles_nothing(tmp_path):
-    environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path), "JAX_EXPLAIN_CACHE_MISSES": "1"}
+    cache = tmp_path / "cache"
+    environment = os.environ | {"XDG_CACHE_HOME": str(cache), "JAX_EXPLAIN_CACHE_MISSES": "1"}
     command = [sys.executable, "-m", "jaxgd", "sweep", "--kappa", "2", "9", "2", "--dim", "2"]
     options = {"env": environment, "cwd": tmp_path, "capture_output": True, "text": True}
-    first, second = (subprocess.run(command, check=True, **options).stderr for _ in range(2))
-    assert "PERSISTENT COMPILATION CACHE MISS" in first
-    assert "PERSISTENT COMPILATION CACHE MISS" not in second
-    assert any((tmp_path / "jaxgd").rglob("*advance*"))
+    first, second = (subprocess.run(command, **options) for _ in range(2))
+    assert (first.returncode, second.returncode) == (0, 0), first.stderr + second.stderr
+    assert "PERSISTENT COMPILATION CACHE MISS" in first.stderr
+    assert "PERSISTENT COMPILATION CACHE MISS" not in second.stderr
+    assert any((cache / "jaxgd").rglob("*advance*"))
