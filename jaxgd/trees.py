@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
@@ -179,8 +180,12 @@ def as_floats(tree: Any) -> Any:
 
 
 def as_pytree(fn: Callable[..., T]) -> Callable[..., T]:
-    """A function as a pytree without leaves, so that it can cross `jax.jit`."""
-    return jax.tree_util.Partial(fn) if jax.tree_util.all_leaves([fn]) else fn
+    """A user's function as a `Partial`, which can cross `jax.jit` and marks it as theirs."""
+    if isinstance(fn, jax.tree_util.Partial) or type(fn).__module__.startswith("jaxgd."):
+        return fn
+    if jax.tree_util.all_leaves([fn]):
+        return jax.tree_util.Partial(fn)
+    return jax.tree_util.Partial(operator.call, fn)  # its own leaves stay in view
 
 
 def spread(name: str, values: Any, x: Params) -> Params:

@@ -36,10 +36,11 @@ def saved_cells(folder):
 
 @pytest.fixture
 def runs_made(monkeypatch):
+    """How many runs were made to be saved, at each call."""
     counts, run = [], execute.Executor.run
 
     def counted(self, runs, *rest):
-        counts.append(runs.cells.size)
+        counts.extend([runs.cells.size] * self._saving)
         run(self, runs, *rest)
 
     monkeypatch.setattr(execute.Executor, "run", counted)
@@ -125,7 +126,7 @@ def test_new_data_for_a_metric_is_noticed(tmp_path):
 def test_a_checkpoint_of_format_1_opens_under_other_versions(tmp_path, runs_made):
     folder = shutil.copytree(Path(__file__).with_name("checkpoint_1"), tmp_path / "copy")
     resumed = small(folder)
-    assert runs_made[0] < 6 and len(runs_made) == 1  # a sample is run again, to compare
+    assert runs_made == []
     assert [path.name for path in folder.iterdir()] == ["runs-3.npz"]
     xr.testing.assert_allclose(resumed, small(None))
     with pytest.raises(ValueError, match="different sweep"):
@@ -170,20 +171,30 @@ def test_ctrl_c_is_heard_and_the_runs_that_ended_are_saved(tmp_path, monkeypatch
 
 
 @pytest.mark.promotes("optax")
-@pytest.mark.parametrize("boundary", [500, 11])
-def test_after_an_upgrade_a_late_change_is_noticed(tmp_path, monkeypatch, boundary):
-    def train(drop_at):
+@pytest.mark.parametrize(("kappa", "boundary"), [(100, 500), (100, 11), (1.1, 500)])
+def test_after_an_upgrade_a_late_change_is_noticed(tmp_path, monkeypatch, kappa, boundary):
+    """At the least κ every run comes down to its rounding error, and only its history differs."""
+
+    def train(drop_at, folder=tmp_path):
         def method(step):
-            return optax.sgd(optax.piecewise_constant_schedule(step, {drop_at: 0.1}))
+            return optax.sgd(optax.piecewise_constant_schedule(step, {drop_at: 0.5}))
 
-        grid = {"step": np.geomspace(1e-3, 1, 12)}
-        return sweep(conditioned_quadratic(100, 4), method, grid, steps=600, checkpoint=tmp_path)
+        problem, grid = conditioned_quadratic(kappa, 4), {"step": np.geomspace(0.2, 0.5, 12)}
+        return sweep(problem, method, grid, steps=600, history=20, checkpoint=folder)
 
-    first = train(10)
+    train(10)
     monkeypatch.setattr(jaxgd, "__version__", "later")
-    xr.testing.assert_equal(train(10), first)
+    xr.testing.assert_identical(train(boundary), train(boundary, None))
+
+
+@pytest.mark.promotes("optax")
+def test_two_of_optaxs_closures_with_the_same_values_are_told_apart(tmp_path):
+    def clipped_by(clip):
+        return lambda step_size: optax.chain(clip(0.1), optax.sgd(step_size))
+
+    small(tmp_path, method=clipped_by(optax.clip))
     with pytest.raises(ValueError, match="different sweep"):
-        train(boundary)
+        small(tmp_path, method=clipped_by(optax.clip_by_global_norm))
 
 
 def test_after_an_upgrade_a_change_to_some_cells_has_all_run_again(tmp_path, monkeypatch):

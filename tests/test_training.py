@@ -211,7 +211,8 @@ def test_a_key_in_the_state_is_kept_as_its_data():
 @pytest.mark.parametrize(
     ("options", "stop", "judged"),
     [
-        ({}, {"steps": 400}, 12 * 8),
+        ({}, {"steps": 400}, 128),
+        ({}, {"until": {"value": 1e-9}, "max_steps": 400}, 20_000),
         ({"evaluation_rows": 4000}, {"steps": 400}, 4000),
         ({"evaluation_rows": 10**9}, {"steps": 400}, 20_000),
         ({}, {"tol": 1e-9, "max_steps": 400}, 20_000),

@@ -4,6 +4,7 @@ import gc
 import math
 from pathlib import Path
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -59,6 +60,11 @@ class Scaled(jaxgd.Method):
         return jaxgd.Step(-TARGET * oracle.grad)
 
 
+class Schedule(eqx.Module):
+    def __call__(self, count):
+        return TARGET
+
+
 class Shifted(jaxgd.Problem):
     def value(self, x):
         return (x - TARGET) ** 2
@@ -110,6 +116,7 @@ READERS = {
     "a metric": lambda: one_step(metrics={"m": scaled}).metrics["m"],
     "a schedule": lambda: one_step(method=gd(schedule)).x,
     "an optax schedule": lambda: one_step(method=optax.sgd(schedule)).x,
+    "a schedule that is a module": lambda: one_step(method=gd(Schedule())).x,
     "a method": lambda: one_step(method=Scaled()).x,
     "a preconditioner": lambda: one_step(method=jaxgd.preconditioned(gd(1.0), scaled)).x,
     "a projection": lambda: one_step(constraint=clipped).x,
@@ -196,3 +203,32 @@ def test_debugging_modes():
         watched = {"seen": lambda x: seen.append(x) or x}
         assert solve(lambda x: x**2, gd(0.25), x0=1.0, steps=2, metrics=watched).x == 0.25
     assert float(seen[-1]) == 0.25
+
+
+def with_scaled_gradient(x, scale):
+    """x²/2, with a gradient from a rule that closes over an argument."""
+
+    @jax.custom_vjp
+    def same(x):
+        return x
+
+    same.defvjp(lambda x: (x, None), lambda _, cotangent: (scale * cotangent,))
+    return same(x) ** 2 / 2
+
+
+def test_a_custom_derivative_may_close_over_data_and_swept_values():
+    def in_args(scale):
+        return jaxgd.objective(with_scaled_gradient, 1.0, (scale,))
+
+    def in_closure(scale):
+        return jaxgd.objective(lambda x: with_scaled_gradient(x, scale), 1.0)
+
+    scales = np.array([0.25, 0.5])
+    for build in (in_args, in_closure):
+
+        def end(scale, build=build):
+            return solve(build(scale), gd(1.0), steps=2).x
+
+        runs = sweep(build, gd(1.0), {"scale": scales}, steps=2, keep_params=True)
+        for found in (runs.x, list(map(end, scales)), jax.jit(jax.vmap(end))(scales)):
+            assert_allclose(found, (1 - scales) ** 2)

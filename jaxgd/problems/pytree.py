@@ -68,7 +68,7 @@ class Objective(Problem):
             value, aux = Objective(carried, self.fn, args, has_aux=self.has_aux).value_and_aux(x)
             return (value, aux) if self.has_aux else value
 
-        return self._with_loss(tracing.trace(loss, x, *data), data)
+        return self._with_loss(tracing.trace_to_differentiate(loss, x, *data), data)
 
     @property
     def carried(self) -> Params:

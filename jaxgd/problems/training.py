@@ -17,7 +17,8 @@ from jaxgd.problems.pytree import Objective
 from jaxgd.trees import Params
 
 _ROWS, _STEP_KEYS, _PASS_KEYS = range(3)  # independent streams of random numbers
-_FEW_ROWS = 256
+_FEW_ROWS = 256  # so many are judged whole
+_LEAST_ROWS = 128  # in a sample
 _SAMPLE_ROWS, _SAMPLE_BATCHES = 1024, 32  # a default sample holds at most the larger of these
 _GOLDEN = (5**0.5 - 1) / 2  # its multiples spread evenly, and fall in with no period of the data
 
@@ -33,7 +34,7 @@ def _rows_of(args: Any) -> int:
 class _TracedLoss(eqx.Module):
     """The loss, traced for each number of rows that it will be given."""
 
-    by_rows: dict[int, tracing.Traced]
+    by_rows: dict[int, Callable[..., Any]]
     carried: list[Any]  # the arrays in x that are not optimised
 
     def __call__(self, x: Params, *data: Any, **given: Any) -> Any:
@@ -104,8 +105,8 @@ class Training(Objective):
         else:
             most = max(_SAMPLE_BATCHES, _SAMPLE_ROWS // size)
             steps = 16 * most if checks.is_traced(steps) else int(steps)
-            count = min(max(steps // 32, 1), most)
-            whole = self.rows <= _FEW_ROWS or self.batches <= max(steps // 8, 1)
+            count = min(max(steps // 32, math.ceil(_LEAST_ROWS / size), 2), most)
+            whole = self.rows <= _FEW_ROWS or self.batches <= max(steps // 8, count)
         if whole:
             return self
         rows = (np.arange(most * size) * _GOLDEN % 1 * self.rows).astype(np.int32)
@@ -135,7 +136,9 @@ class Training(Objective):
         size = self.batch_size or self.rows
         rest = 0 if self.batch_size is None or self.sample is not None else self.rows % size
         traces = {
-            rows: tracing.trace(loss, x, carried, tuple(cut(leaf, rows) for leaf in data), given)
+            rows: tracing.trace_to_differentiate(
+                loss, x, carried, tuple(cut(leaf, rows) for leaf in data), given
+            )
             for rows in {size, size + rest}
         }
         return self._with_loss(_TracedLoss(traces, carried), data, state=state)

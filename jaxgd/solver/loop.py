@@ -25,8 +25,10 @@ from jaxgd.theory.measurement import WINDOW
 NEVER = checks.LARGEST_COUNT + 2 * WINDOW
 """A step that no run reaches."""
 _FEW_LEAVES = 8
+_STEPS_PAST_A_GROUP = 8  # a block stops a group of steps, and a small margin, short of an end
 _STEPS_BETWEEN_REVIEWS = 32  # at most; a run with an alarm waits that long for its tile
-# What a run is doing within a stretch of checked steps.
+# What a run is doing among the checked steps. In this order, the first two keep the loop going,
+# and the last two call for a review. A run is fading when its snapshot is due.
 _EVALUATING, _STEPPING, _PAUSED, _ALARMED, _FADING = np.arange(5, dtype=np.int32)
 
 
@@ -122,7 +124,7 @@ def _window(state: SolverState) -> Array:
 def _unchecked_steps(
     batch: Batch, state: SolverState, active: Array, stop: Array, pause: Array
 ) -> tuple[SolverState, Array]:
-    """Cover what ground is safe without checks. Also tell how far checked steps are to go on."""
+    """Take any unchecked blocks, and tell at which step the checked steps that follow end."""
     steps = state.iterate.steps
     if state.block is None:
         alone = batch.layout.width == 1
@@ -132,7 +134,11 @@ def _unchecked_steps(
     ready = active & (state.verdict.status == RUNNING)
     at, last, block = blocks.advance(batch, state, ready, stop, pause)
     checked = ~ready | ~blocks.fits(batch, at.steps, block, stop)
-    end = jnp.where(checked, jnp.minimum(stop, at.steps + blocks.group_length(batch) + 8), at.steps)
+    end = jnp.where(
+        checked,
+        jnp.minimum(stop, at.steps + blocks.group_length(batch) + _STEPS_PAST_A_GROUP),
+        at.steps,
+    )
     block = jnp.where(ready & checked, blocks.first_length(batch), block)
     return state._replace(iterate=at, last=last, block=block), end
 
@@ -200,7 +206,8 @@ def _take_step(batch: Batch, old: Iterate, activity: Array) -> tuple[Iterate, Mo
         going &= old.steps == clock
     move = batch.each(partial(Run.step, clock=clock), old)
     at = move.iterate
-    if batch.layout.run_axis is not None or old.trials is None:  # or else the one run is going
+    # A single run needs no mask, unless the loop has its first gradient to find.
+    if batch.layout.run_axis is not None or old.trials is None:
         at = batch.where(going, at, old.unevaluated() if at.grad is None else old)
     if at.grad is None and old.grad is not None:
         at = batch.each(Run.evaluated, at)
@@ -237,7 +244,8 @@ def _review(batch: Batch, state: SolverState, due: Array, fading: Array) -> Solv
         at, snapshot = state.iterate, state.snapshot
         point = batch.each(lambda run, at: termination(run).look(at), at)
         point = point._replace(x=batch.flat(point.x), residual=batch.flat(point.residual))
-        glance = Glance(state.last, rate.is_tiny(trees.epsilon(at.x), state.last))
+        glance = Glance(None, rate.is_tiny(trees.epsilon(at.x), state.last))
+        glance = Glance(state.last) if batch.run.is_training else glance
         before = state.with_status(jnp.where(due, state.verdict.status, 0)).verdict
         verdict = batch.each(lambda run, *a: termination(run).review(*a), point, glance, before)
         if snapshot is not None:

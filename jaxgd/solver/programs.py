@@ -83,28 +83,29 @@ class Programs:
         layout, devices = self.layout, self._devices
         rows = None if layout.run_axis is None else (np.zeros(layout.shape, np.int32),) * 2
 
-        def lower(fn: Callable[..., Any], state: Any = None, *request: Any) -> Any:
-            program = _over_tiles(fn, skeleton, layout, devices)
+        def lower(fn: Callable[..., Any], over_tiles: Any, state: Any = None, *request: Any) -> Any:
+            program = _program(fn, over_tiles, skeleton, layout, devices)
             lowered = program.lower(self._numbers, rows, state, request)
             return lowered, lowered.out_info
 
         def compiled(lowered: Any) -> Any:
             return capacity.thread_pool(4).submit(_compile, lowered, layout.compiler_options)
 
-        init, state = lower(_init)
+        init, state = lower(_init, _together)
         advice = "use fewer unknowns, or record less"
         capacity.require(2 * capacity.nbytes(state) // len(devices), "the runs", advice, devices[0])
         pending = {"init": compiled(init)}
-        advance, (_, summary) = lower(loop.advance, state, self._request())
+        # Tiles take their steps one after another, so that each stays in cache and ends by itself.
+        advance, (_, summary) = lower(loop.advance, _in_place, state, self._request())
         pending["advance"] = compiled(advance)
-        finalize, fields = lower(loop.finalize, state)
+        finalize, fields = lower(loop.finalize, _together, state)
         if jax.tree.leaves(fields):
             pending["finalize"] = compiled(finalize)
         if summary is not None:
             key = summary.shape, summary.dtype, trees.epsilon(state.iterate.x), devices
             pending["judge"] = _compiled.get(key, lambda: compiled(_lower_judge(*key)))
         elif state.snapshot is not None:
-            pending["measure"] = compiled(lower(_measure, state)[0])
+            pending["measure"] = compiled(lower(_measure, lax.map, state)[0])
         sizes = capacity.nbytes(state), capacity.nbytes((fields, state.records)) // layout.size
         return _Executables(*sizes, **{name: future.result() for name, future in pending.items()})
 
@@ -196,15 +197,31 @@ def _prepared(run: Run) -> Run:
     return run if plain else run._replace(problem=run.problem.factored())
 
 
-def _over_tiles(
-    fn: Callable[..., Any], skeleton: trees.Skeleton, layout: Layout, devices: Sequence[Any]
+def _together(fn: Callable[[Any], Any], tiles: Any) -> Any:
+    return jax.vmap(fn)(tiles)
+
+
+def _in_place(fn: Callable[[Any], Any], tiles: tuple[Any, SolverState]) -> Any:
+    """`lax.map` for `advance`, which writes each tile's state back to where it came from."""
+    rows, state = tiles
+
+    def advance_tile(states: SolverState, index: Array) -> tuple[SolverState, Any]:
+        take = functools.partial(lax.dynamic_index_in_dim, index=index, keepdims=False)
+        put = functools.partial(lax.dynamic_update_index_in_dim, index=index, axis=0)
+        after, summary = fn(jax.tree.map(take, (rows, states)))
+        return jax.tree.map(put, states, after), summary
+
+    return lax.scan(advance_tile, state, jnp.arange(len(rows[0]), dtype=jnp.uint32))
+
+
+def _program(
+    fn: Callable[..., Any],
+    over_tiles: Callable[..., Any],
+    skeleton: trees.Skeleton,
+    layout: Layout,
+    devices: Sequence[Any],
 ) -> Any:
     """`fn(batch, state, *request)` for each tile. Tiles are sharded, and all else is copied."""
-    specs = copied, split, _, _ = (
-        PartitionSpec(),
-        *[PartitionSpec("devices")] * 2,
-        PartitionSpec(),
-    )
 
     def on_device(numbers: list[Any], rows: Any, state: Any, request: Any) -> Any:
         run = skeleton.fill(numbers)
@@ -214,36 +231,23 @@ def _over_tiles(
         def on_tile(tile: tuple[Any, Any]) -> Any:
             return fn(Batch(run, layout, tile[0]), tile[1], *request)
 
-        if len(layout.shape) == 1:
-            return on_tile((rows, state))
-        # Tiles advance one after another, so that each stays in cache and ends by itself.
-        if fn is not loop.advance:
-            return (lax.map if fn is _measure else _vectorised)(on_tile, (rows, state))
-
-        def advance_tile(states: Any, index: Array) -> tuple[Any, Any]:
-            take = functools.partial(lax.dynamic_index_in_dim, index=index, keepdims=False)
-            put = functools.partial(lax.dynamic_update_index_in_dim, index=index, axis=0)
-            after, summary = on_tile(jax.tree.map(take, (rows, states)))
-            return jax.tree.map(put, states, after), summary
-
-        return lax.scan(advance_tile, state, jnp.arange(layout.tiles, dtype=jnp.uint32))
+        is_one_tile = len(layout.shape) == 1
+        return on_tile((rows, state)) if is_one_tile else over_tiles(on_tile, (rows, state))
 
     on_device.__name__ = fn.__name__
-    program, shardings = on_device, tuple(_sharding(devices, spec) for spec in specs)
+    copied, split = PartitionSpec(), PartitionSpec("devices")
+    program, specs = on_device, (copied, split, split, copied)
     if len(devices) > 1:
         mesh = _sharding(devices, copied).mesh
         program = jax.shard_map(
             program, mesh=mesh, in_specs=specs, out_specs=split, check_vma=False
         )
-    # A state is advanced in place, unless the loop also measures, which must leave it as it is.
-    donated = (2,) * (fn is loop.advance and layout.unroll > 0)
+    # A state's memory is reused, unless the loop also measures, which must leave it as it is.
+    donated = (2,) if over_tiles is _in_place and layout.unroll else ()
+    shardings = tuple(_sharding(devices, spec) for spec in specs)
     return jax.jit(
         program, in_shardings=shardings, out_shardings=shardings[1], donate_argnums=donated
     )
-
-
-def _vectorised(fn: Callable[[Any], Any], tiles: Any) -> Any:
-    return jax.vmap(fn)(tiles)
 
 
 def _lower_judge(shape: tuple[int, ...], dtype: Any, eps: float, devices: Sequence[Any]) -> Any:
@@ -313,8 +317,10 @@ def run_in_one_call(run: Run) -> Solution:
         state = loop.advance(batch, loop.init(batch), Request())[0]
         return _solution(state, loop.finalize(batch, state), *_measure(batch, state))
 
-    tiles = jax.default_backend() == "cpu" and not jax.config.jax_disable_jit
-    return (_in_tiles_under_vmap(jax.jit(whole)) if tiles else whole)(numbers)
+    # `custom_vmap` cannot batch a tracer that a user's function hides in its closure.
+    if jax.default_backend() != "cpu" or jax.config.jax_disable_jit or tracing.holds_user_code(run):
+        return whole(numbers)
+    return _in_tiles_under_vmap(jax.jit(whole))(numbers)
 
 
 def _in_tiles_under_vmap(fn: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:

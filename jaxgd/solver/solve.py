@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import optax
 
-from jaxgd import checks, penalties, sets
+from jaxgd import checks, penalties, sets, tracing
 from jaxgd.methods.base import Method
 from jaxgd.methods.conjugate import ConjugateGradients
 from jaxgd.methods.fista import Fista
@@ -129,16 +129,18 @@ def solve(
 
 
 def _solve(run: Run) -> Solution:
-    if checks.is_traced(run):
-        length = run.options.max_steps if run.options.fixed_length else None
-        if checks.is_traced(length):  # with no length to unroll to, forward mode passes the loop
-            return run_in_one_call(run)
-        solution = run_in_one_call(frozen(run))
-        return with_derivatives(run, solution, None if length is None else int(length))
-    here = jax.device_put(np.False_)  # a tracer under `jit`, and else on the default device
     arrays = [leaf for leaf in jax.tree.leaves(run) if isinstance(leaf, jax.Array)]
-    devices = {device for array in arrays if array.committed for device in array.devices()}
-    on_mesh = len(devices) > 1 or not jax.sharding.get_abstract_mesh().empty
-    if checks.is_traced(here) or on_mesh or jax.config.jax_disable_jit:
+    here = jax.device_put(np.False_)  # a tracer under `jit`, and else on the default device
+    # A loss that could not be staged may hide a tracer in its closure.
+    if not (checks.is_traced(here, arrays) or tracing.holds_user_code(run.problem)):
+        devices = {device for array in arrays if array.committed for device in array.devices()}
+        on_mesh = len(devices) > 1 or not jax.sharding.get_abstract_mesh().empty
+        if not (on_mesh or jax.config.jax_disable_jit):
+            return run_from_host(run, *(devices or here.devices()))
+    length = run.options.max_steps if run.options.fixed_length else None
+    if checks.is_traced(length):  # with no length to unroll to, forward mode passes the loop
         return run_in_one_call(run)
-    return run_from_host(run, *(devices or here.devices()))
+    solution = run_in_one_call(frozen(run) if checks.is_traced(arrays) else run)
+    if not checks.is_traced(arrays, solution):
+        return solution
+    return with_derivatives(run, solution, None if length is None else int(length))

@@ -31,7 +31,7 @@ def stage_problem(
     """The problem and the user's metrics, as a `Run` holds them.
 
     A run on minibatches is judged on a sample of the data if `sampled`, unless it is to converge
-    on its gradient, which is a claim about all the data.
+    on its loss or its gradient, which is a claim about all the data.
     """
     if not problem.is_deterministic and options.tol is not None:
         raise ValueError(
@@ -40,7 +40,8 @@ def stage_problem(
         )
     if options.uses("distance"):
         problem = problem.with_minimiser()
-    if sampled and options.tol is None and not options.tests_error:
+    converges_on_loss = options.until.keys() & {"value", "grad_norm"} or options.tol is not None
+    if sampled and not converges_on_loss and not options.tests_error:
         problem = problem.sampled_for(options.max_steps)
 
     def as_metric(name: str, fn: Callable[..., Any]) -> Callable[[Params, Any], Any]:
@@ -149,16 +150,17 @@ def _trace_whole(method: Method, problem: Problem) -> TracedMethod:
 
 
 def untraced_code(run: Run) -> str | None:
-    """A digest of what a user's own subclass of `Problem`, `Constraint` or `Penalty` does today.
+    """A digest of what the user's code that could not be staged does today, if there is any.
 
-    Such a class is compiled as it stands, with its data in the code.
+    That is a subclass of `Problem`, `Constraint` or `Penalty`, or a loss whose custom derivative
+    closes over its arguments. It is compiled as it stands, with its data in the code.
     """
     parts = run.problem, run.method.feasible_set(), run.method.added_penalty()
-    if not tracing.holds_user_subclass(parts):
+    if not tracing.holds_user_code(parts):
         return None
 
     def probe(run: Run) -> Any:
         at = Iterate(run.start, jnp.int32(0))
-        return run.value(at), run.residual(at), run.problem.hvp(at.x, at.x)
+        return run.value(at), run.residual(at)
 
     return tracing.digest(tracing.trace(probe, row_shapes(run)))

@@ -62,12 +62,13 @@ class Glance(NamedTuple):
     """What the loop finds out about every step.
 
     Attributes:
-        grad_norm: by a sum that may overflow or underflow. On minibatches it is that of the batch.
+        grad_norm: by a sum that may overflow or underflow. On minibatches it is that of the batch,
+            and only there does a review get it.
         tiny_step: the step was about as small as the rounding of x. None on minibatches.
         overflow: the value or x is not finite. None if the gradient would show that.
     """
 
-    grad_norm: Array
+    grad_norm: Any
     tiny_step: Any = None
     overflow: Array | None = None
 

@@ -109,7 +109,7 @@ class Family:
         return first, functools.reduce(lambda _, later: later, built, first)
 
     def tables(self, fn: Callable[[Any], Any], most_rows: int = 2**31) -> Iterator[Table]:
-        """`fn` of every object. Its result must not close over a setting."""
+        """`fn` of every object. If its result may close over a setting, one at a time."""
         if not self._builder.traced:
             yield Table(self.positions, fn(self.example))
             return
@@ -122,7 +122,7 @@ class Family:
                 tree = map_rows(lambda traced: fn(self._build(traced)), columns)
             except _REFUSALS:  # it needs plain numbers, as optax's schedules do
                 tree = None
-            if tree is not None:
+            if tree is not None and not (self.makes_closures and _holds_function(tree)):
                 yield Table(positions, tree)
                 continue
             each = zip(*(column.tolist() for column in values.values()), strict=True)
@@ -135,6 +135,14 @@ class Family:
         return list(self.tables(lambda built: built))
 
 
+def _is_function(node: Any) -> bool:
+    return isinstance(node, jax.tree_util.Partial)
+
+
+def _holds_function(tree: Any) -> bool:
+    return any(map(_is_function, jax.tree.leaves(tree, _is_function)))
+
+
 def _as_traced(values: np.ndarray) -> np.ndarray:
     return values.astype(jax.dtypes.canonicalize_dtype(float if values.dtype.kind == "f" else int))
 
@@ -142,7 +150,7 @@ def _as_traced(values: np.ndarray) -> np.ndarray:
 def _data(tree: Any) -> list[Any]:
     """The arrays in an object, and those that its functions close over."""
     found: list[Any] = []
-    for node in jax.tree.leaves(tree, lambda node: isinstance(node, jax.tree_util.Partial)):
+    for node in jax.tree.leaves(tree, _is_function):
         fn: Any = getattr(node, "func", None)
         cells = inspect.getclosurevars(fn).nonlocals if getattr(fn, "__closure__", None) else {}
         found += filter(trees.is_number, jax.tree.leaves((node, list(cells.values()))))

@@ -8,18 +8,18 @@ import os
 import zipfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import filelock
 import numpy as np
 
 from jaxgd.solver.options import Options
-from jaxgd.status import Status
 from jaxgd.sweeps.dataset import Piece, stopping_rules
 from jaxgd.sweeps.grid import Grid
 from jaxgd.sweeps.hosts import first_difference
 
 CHECKPOINT_VERSION = 1
+PROBE_STEPS = 3
 _REPEATED_RUNS = 8
 
 
@@ -40,6 +40,51 @@ def settings(grid: Grid, options: Options, x64: bool) -> dict[str, Any]:
         "keep_params": options.keep_params,
         "x64": x64,
     }
+
+
+class Identity(NamedTuple):
+    """What tells some runs of one sweep from those of another, beyond their `settings`.
+
+    Attributes:
+        code: a digest of their problem, method and metrics. It changes with the environment.
+        probe: the metrics of one run at its start and after three steps, which do not.
+        repeat: makes the runs of some cells again, in that order.
+        eps: their precision.
+    """
+
+    code: str
+    probe: list[float]
+    repeat: Callable[[np.ndarray], Piece]
+    eps: float
+
+    def _is_close(self, old: Any, new: Any, atol: Any = 0) -> bool:
+        return np.allclose(old, new, 4 * self.eps**0.5, atol, equal_nan=True)
+
+    def starts_as(self, probe: list[float]) -> bool:
+        if len(probe) != len(self.probe):
+            return False
+        known = np.isfinite(probe) & np.isfinite(self.probe)
+        return self._is_close(np.array(probe)[known], np.array(self.probe)[known])
+
+    def repeats(self, pieces: list[Piece]) -> bool:
+        """Whether some of the longest saved runs, which any change would reach, come out again."""
+        saved = {name: np.concatenate([piece[name] for piece in pieces]) for name in pieces[0]}
+        long = np.flatnonzero(saved["end/steps"] >= saved["end/steps"].max() / 2)
+        long = long[np.argsort(saved["end/grad_norm"][long])]
+        chosen = long[np.unique(np.linspace(0, len(long) - 1, _REPEATED_RUNS).round().astype(int))]
+        again = self.repeat(saved["cells"][chosen])
+        rounding = 1000 * self.eps * again["initial_grad_norm"]
+        # A run that has come down to its rounding error ends there whatever its steps were.
+        if np.all(again["end/grad_norm"] <= rounding):
+            return False
+        names = saved.keys() - {"end/rate", "end/rate_step"}
+        return all(
+            self._is_close(old, new, floor if name.endswith("/grad_norm") else 0)
+            if old.dtype.kind in "fc"
+            else np.array_equal(old, new)
+            for name in names
+            for old, new, floor in zip(saved[name][chosen], again[name], rounding, strict=True)
+        )
 
 
 class Checkpoint:
@@ -67,7 +112,11 @@ class Checkpoint:
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
         self._folder.mkdir(parents=True, exist_ok=True)
-        with self._locked() if self._locks else contextlib.nullcontext():
+        with (
+            self._locked()
+            if self._locks and os.access(self._folder, os.W_OK)
+            else contextlib.nullcontext()
+        ):
             for path in sorted(self._folder.glob("runs-*.npz")):
                 contents = _read(path, ["about", "cells"])
                 about = json.loads(contents["about"].item())
@@ -106,39 +155,32 @@ class Checkpoint:
             "Name a new folder, or delete this one to start again"
         )
 
-    def resume(
-        self, cells: np.ndarray, code: str, repeat: Callable[[np.ndarray], Piece], eps: float
-    ) -> list[Piece]:
-        """Turn to some cells that share their code, and read what is saved of them.
-
-        Args:
-            code: the digest of their problem, method and metrics.
-            repeat: runs cells again. After an upgrade only that can show the sweep to be the same.
-            eps: the precision of the runs.
-        """
-        self._about |= {"batch": int(cells.min()), "code": code}
+    def resume(self, cells: np.ndarray, identity: Identity) -> list[Piece]:
+        """Turn to some cells that share their code, and read what is saved of them."""
+        first = int(cells.min())
+        self._about |= {"batch": first, "code": identity.code, "probe": identity.probe}
         known, doubtful = [], []
         missing = np.zeros(1 + max([cells.max(), *(c.max() for *_, c in self._files)]), bool)
         missing[cells] = True
         for path, about, saved in self._files:
             if not missing[saved].any():
                 continue
-            if "code" not in about or about["environment"] != self._about["environment"]:
-                doubtful.append((path, saved))
-            elif about["code"] != code:
-                raise self._refusal("problem, method or metric")
+            is_exact = "code" in about and about["environment"] == self._about["environment"]
+            if is_exact:
+                is_same = about["code"] == identity.code
             else:
+                is_same = about["batch"] != first or identity.starts_as(about["probe"])
+            if not is_same:
+                raise self._refusal("problem, method or metric")
+            if is_exact:
                 known.append(_read_piece(path, missing[saved]))
                 missing[saved] = False
+            else:
+                doubtful.append((path, saved))
         older = [_read_piece(path, missing[saved]) for path, saved in doubtful]
-        if not (older := [piece for piece in older if piece["cells"].size]):
-            return known
-        sample = _sample(older)
-        agrees = _agreement(sample, repeat(sample["cells"]), eps)
-        if not agrees.any():
-            raise self._refusal("problem, method or metric")
-        # If only some agree, chaos cannot be told from a small change, so all are run again.
-        return known + older * bool(agrees.all())
+        older = [piece for piece in older if piece["cells"].size]
+        # Chaos cannot be told from a late change, so runs that do not repeat are all made again.
+        return known + older if older and identity.repeats(older) else known
 
     def save(self, piece: Piece) -> None:
         stem = f"runs-{piece['cells'][0]}"
@@ -164,29 +206,3 @@ def _read(path: Path, names: list[str] | None = None) -> Piece:
 
 def _read_piece(path: Path, chosen: np.ndarray) -> Piece:
     return {name: values[chosen] for name, values in _read(path).items() if name != "about"}
-
-
-def _sample(pieces: list[Piece]) -> Piece:
-    """Long runs, which a change at any step would reach, from the roughest end to the finest."""
-    names = [name for name in pieces[0] if name.partition("/")[0] != "history"]
-    names = [name for name in names if pieces[0][name].ndim == 1]
-    ends = {name: np.concatenate([piece[name] for piece in pieces]) for name in names}
-    long = np.flatnonzero(2 * ends["end/steps"].astype(int) >= ends["end/steps"].max())
-    long = long[np.argsort(ends["end/grad_norm"][long])]
-    chosen = long[np.unique(np.linspace(0, len(long) - 1, _REPEATED_RUNS).round().astype(int))]
-    return {name: values[chosen] for name, values in ends.items()}
-
-
-def _agreement(saved: Piece, again: Piece, eps: float) -> np.ndarray:
-    """For each saved run, whether its repetition ended alike, up to rounding."""
-    order = np.argsort(again["cells"])[np.argsort(np.argsort(saved["cells"]))]
-    old, new = saved["end/steps"], again["end/steps"][order]
-    agrees = (saved["end/status"] == again["end/status"][order]) & (abs(old - new) <= 1)
-    rounding = 1000 * eps * again["initial_grad_norm"][order]
-    for name in saved.keys() - {"cells", "end/steps", "end/rate", "end/rate_step"}:
-        atol = rounding if name == "end/grad_norm" else 0
-        close = np.isclose(saved[name], again[name][order], 4 * eps**0.5, atol, equal_nan=True)
-        agrees &= close | (old != new) | (saved["end/status"] == Status.NON_FINITE)
-    # A run that has reached its rounding error ends there whatever its steps were.
-    telling = ~(saved["end/grad_norm"] <= rounding)
-    return agrees[telling | ~agrees] if telling.any() else agrees

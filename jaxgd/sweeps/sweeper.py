@@ -17,7 +17,7 @@ from jaxgd.solver.run import Run
 from jaxgd.solver.solution import Solution
 from jaxgd.solver.staging import stage_method, stage_problem, untraced_code
 from jaxgd.sweeps.builders import Builder, Family, Table, map_rows, on_host
-from jaxgd.sweeps.checkpoint import Checkpoint
+from jaxgd.sweeps.checkpoint import PROBE_STEPS, Checkpoint, Identity
 from jaxgd.sweeps.dataset import Piece, Results, as_piece
 from jaxgd.sweeps.execute import Executor
 from jaxgd.sweeps.grid import Runs, require_room
@@ -131,7 +131,8 @@ class Sweeper:
             host.agree({"problem, method or metric": code})
         if self.checkpoint is not None:
             eps = trees.epsilon(row_shapes(group.run.problem).x0)
-            pieces = self.checkpoint.resume(cells, code, partial(self._repeat, group), eps)
+            identity = Identity(code, self._probe(group), partial(self._repeat, group), eps)
+            pieces = self.checkpoint.resume(cells, identity)
             for piece in pieces:
                 self.results.put_piece(piece)
             wanted &= ~np.isin(cells, np.concatenate([cells[:0], *(p["cells"] for p in pieces)]))
@@ -145,6 +146,23 @@ class Sweeper:
 
         self._execute(group, wanted, deliver, saving=self.checkpoint is not None)
 
+    def _probe(self, group: _Group) -> list[float]:
+        """The size of each metric of the middle run, at its start and after `PROBE_STEPS`."""
+        cells, *rows = group.runs
+        middle = cells[np.all([own == (own.max() + 1) // 2 for own in rows], axis=0)]
+        ends = []
+        for steps in (0, PROBE_STEPS):
+            options = dataclasses.replace(group.run.options, max_steps=np.int32(steps))
+            ends.append(
+                self._repeat(group._replace(run=group.run._replace(options=options)), middle)
+            )
+        is_whole = [True, ends[1]["end/steps"][0] == PROBE_STEPS]
+        return [
+            float(np.abs(end[f"end/{name.replace('/', '.')}"]).sum()) if whole else np.nan
+            for name in ("value", "grad_norm", *sorted(group.run.metrics))
+            for end, whole in zip(ends, is_whole, strict=True)
+        ]
+
     def _repeat(self, group: _Group, cells: np.ndarray) -> Piece:
         pieces = []
 
@@ -153,7 +171,9 @@ class Sweeper:
             pieces.append(as_piece(runs.cells, solution) | first)
 
         self._execute(group, np.isin(group.runs.cells, cells), deliver, saving=False)
-        return {name: np.concatenate([piece[name] for piece in pieces]) for name in pieces[0]}
+        found = {name: np.concatenate([piece[name] for piece in pieces]) for name in pieces[0]}
+        order = np.argsort(found["cells"])[np.argsort(np.argsort(cells))]
+        return {name: values[order] for name, values in found.items()}
 
     def _execute(
         self, group: _Group, wanted: np.ndarray, deliver: Callable[..., None], saving: bool

@@ -5,17 +5,17 @@ global was rebound gets the old code, and every fresh lambda compiles again. Her
 is known by what it traces to instead, and the data that it reads is passed as arguments.
 """
 
-from jaxgd.tracing.cache import Cache, holds_user_code, holds_user_subclass, jit
+from jaxgd.tracing.cache import Cache, holds_user_code, jit
 from jaxgd.tracing.closures import open_closures
-from jaxgd.tracing.jaxprs import Traced, digest, trace
+from jaxgd.tracing.jaxprs import Traced, digest, trace, trace_to_differentiate
 
 __all__ = [
     "Cache",
     "Traced",
     "digest",
     "holds_user_code",
-    "holds_user_subclass",
     "jit",
     "open_closures",
     "trace",
+    "trace_to_differentiate",
 ]

@@ -50,11 +50,6 @@ def holds_user_code(tree: Any) -> bool:
     return any(_is_user_code(node) or callable(node) for node in nodes)
 
 
-def holds_user_subclass(tree: Any) -> bool:
-    nodes = jax.tree.leaves(tree, is_leaf=_is_user_code)
-    return any(_is_user_subclass(type(node)) for node in nodes)  # type: ignore[arg-type]
-
-
 _jitted = Cache(128)
 
 

@@ -92,7 +92,9 @@ def _outline(value: Any, leaves: list[Any], depth: int) -> Any:
             cells = [cell.cell_contents for cell in value.__closure__ or ()]
         except ValueError:  # a variable that was never assigned
             raise _UserCode from None
-        code = value.__code__, value.__globals__["__name__"]
+        # A code object prints only its bare name, which would not tell two apart in a digest.
+        place = value.__code__.co_qualname, value.__code__.co_firstlineno
+        code = value.__code__, value.__globals__["__name__"], place
         return _function, code, parts(value.__defaults__, value.__kwdefaults__, *cells)
     raise _UserCode
 

@@ -19,6 +19,7 @@ _MOST_SCALAR_ARGUMENTS = 32
 """A function with more scalars than this has them compiled in, since each argument costs time."""
 _CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call")
 _ADDRESS = re.compile(r' at 0x[0-9a-f]+(, file ".*?", line \d+)?')
+_OPEN_RULE = "a derivative rule that closes over a tracer"
 _JAX_FOLDER = str(Path(jax.__file__).parent)
 _descriptions: weakref.WeakKeyDictionary[Any, Hashable] = weakref.WeakKeyDictionary()
 
@@ -41,6 +42,11 @@ class Code:
     def __repr__(self) -> str:
         """The whole content, by which a checkpoint recognises it in another process."""
         return f"Code{self._description}"
+
+    @functools.cached_property
+    def has_open_rule(self) -> bool:
+        """Whether a custom derivative needs a value of the trace, which has ended by now."""
+        return _OPEN_RULE in repr(self)
 
     @functools.cached_property
     def jaxpr(self) -> Any:
@@ -124,6 +130,12 @@ def trace(fn: Callable[..., Any], *args: Any) -> Traced:
     return Traced(_shared(Code(jaxpr, results[0])), [*literals, *constants])
 
 
+def trace_to_differentiate(fn: Callable[..., Any], *args: Any) -> Callable[..., Any]:
+    """`trace`, or `fn` itself if its jaxpr has no derivative. That compiles at every call."""
+    traced = trace(fn, *args)
+    return jax.tree_util.Partial(fn) if traced.code.has_open_rule else traced
+
+
 def _shape(kind: Any) -> jax.ShapeDtypeStruct:
     sharding = kind.sharding if any(kind.sharding.spec) else None
     return jax.ShapeDtypeStruct(kind.shape, kind.dtype, sharding=sharding, weak_type=kind.weak_type)
@@ -202,7 +214,9 @@ def _describe_derivative(jaxpr: Any, equation: Any) -> Hashable:
     try:
         traced = jax.make_jaxpr(backward)(*(variable.aval for variable in inputs))
     except Exception:  # a broken rule raises again if the run needs it, and is harmless if not
-        return None
+        return _OPEN_RULE
+    if any(isinstance(constant, jax.core.Tracer) for constant in traced.consts):
+        return _OPEN_RULE
     return _describe_closed(traced, rules=False)
 
 
