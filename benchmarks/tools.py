@@ -1,5 +1,6 @@
 """The assertions and the commands, which no peer has."""
 
+import os
 import subprocess
 import sys
 import tempfile
@@ -8,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import matplotlib
 import numpy as np
 import pandas as pd
 
@@ -15,7 +17,7 @@ import jaxgd
 from benchmarks import workloads
 from benchmarks.timing import measure, milliseconds, timed
 
-HEADER = ("Task", "First call", "Warm")
+HEADER = ("Task", "First", "Again")
 _COMMANDS = (
     "--help",
     "sweep",
@@ -46,7 +48,13 @@ def rows() -> Iterator[tuple[str, ...]]:
         pd.DataFrame(table, columns=[*"abcdefghijkl", "y"]).to_csv(
             Path(folder, "table.csv"), index=False
         )
-        for command in _COMMANDS:
+        for number, command in enumerate(_COMMANDS):
+            # Each command starts with no compiled code, but with matplotlib's list of fonts.
+            caches = {
+                "XDG_CACHE_HOME": str(Path(folder, f"cache-{number}")),
+                "MPLCONFIGDIR": matplotlib.get_cachedir(),
+            }
             words = [sys.executable, "-m", "jaxgd", *command.split()]
-            run = partial(subprocess.run, words, cwd=folder, check=True, capture_output=True)
-            yield f"`jaxgd {command}`", f"{min(timed(run)[0] for _ in range(2)):.2f} s", ""
+            where = {"cwd": folder, "env": os.environ | caches}
+            run = partial(subprocess.run, words, check=True, capture_output=True, **where)
+            yield f"`jaxgd {command}`", *(f"{timed(run)[0]:.2f} s" for _ in range(2))

@@ -149,8 +149,8 @@ def elastic_net(l1: Any, l2: Any) -> ElasticNet:
 
 
 class Custom(Penalty):
-    value_fn: Callable[[Params], Array]
-    prox_fn: Callable[[Params, Scalar], Params]
+    value_fn: Callable[[Params], Array] = eqx.field(converter=trees.as_pytree)
+    prox_fn: Callable[[Params, Scalar], Params] = eqx.field(converter=trees.as_pytree)
 
     def __call__(self, x: Params) -> Array:
         return jnp.asarray(self.value_fn(x))
@@ -168,4 +168,4 @@ def custom(value: Callable[[Params], Array], prox: Callable[[Params, Scalar], Pa
     for name, fn in (("value", value), ("prox", prox)):
         if not callable(fn):
             raise TypeError(f"{name} must be a function, not {fn!r}")
-    return Custom(trees.as_pytree(value), trees.as_pytree(prox))
+    return Custom(value, prox)

@@ -234,7 +234,7 @@ def simplex(total: Scalar = 1.0) -> Simplex:
 
 
 class Custom(Constraint):
-    projection: Callable[[Params], Params]
+    projection: Callable[[Params], Params] = eqx.field(converter=trees.as_pytree)
 
     def __call__(self, x: Params) -> Params:
         return self.projection(x)
@@ -249,4 +249,4 @@ def custom(projection: Callable[[Params], Params]) -> Constraint:
         return projection
     if not callable(projection):
         raise TypeError(f"constraint must be one of jaxgd.sets or a function, not {projection!r}")
-    return Custom(trees.as_pytree(projection))
+    return Custom(projection)

@@ -2,6 +2,7 @@ import itertools
 import shutil
 import signal
 import threading
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -149,7 +150,7 @@ def test_a_damaged_or_newer_file_is_named(tmp_path, monkeypatch):
     assert np.isfinite(small(tmp_path).value).all()
 
 
-def test_ctrl_c_is_heard_and_the_runs_that_ended_are_saved(tmp_path, monkeypatch):
+def test_ctrl_c_is_heard_and_the_runs_that_ended_are_saved(tmp_path, monkeypatch, request):
     """A step size of 2 cycles for ever. The signal comes as those runs go on alone."""
     grid = {"kappa": np.geomspace(2, 20, 8), "step_size": [0.5, 1.0, 2.0] * 40, "dim": 2}
     advance, calls = programs.Programs.advance, itertools.count()
@@ -163,6 +164,9 @@ def test_ctrl_c_is_heard_and_the_runs_that_ended_are_saved(tmp_path, monkeypatch
     monkeypatch.setattr(execute, "_FIRST_ROUND", 10**9)
     monkeypatch.setattr(execute, "SECONDS_BETWEEN_SAVES", np.inf)
     monkeypatch.setattr(programs.Programs, "advance", interrupting)
+    # A process that a shell starts in the background ignores the signal.
+    request.addfinalizer(partial(signal.signal, signal.SIGINT, signal.getsignal(signal.SIGINT)))
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     with pytest.raises(KeyboardInterrupt):
         small(tmp_path, grid=grid, max_steps=10**9)
     assert len(saved_cells(tmp_path)) == 640

@@ -126,6 +126,17 @@ def test_a_learning_curve_and_an_early_stop_on_a_metric():
     assert_array_equal(run.x, solve(regression(), gd(0.02), steps=int(run.steps)).x)
 
 
+@pytest.mark.parametrize("batch_size", [8, 32, 50])
+def test_noise_at_a_start_on_the_minimiser_is_not_divergence(batch_size):
+    rng = np.random.default_rng(0)
+    X, y = rng.normal(size=(50, 3)), rng.normal(size=50)
+    start = np.linalg.lstsq(X, y)[0]
+    problem = objective(
+        lambda w, X, y: jnp.mean((X @ w - y) ** 2), start, args=(X, y), batch_size=batch_size
+    )
+    assert solve(problem, gd(0.05), steps=100).status == Status.COMPLETED
+
+
 def test_a_lucky_key_is_not_convergence():
     def noise(x, *, key):
         return (x - jax.random.normal(key)) ** 2 / 2

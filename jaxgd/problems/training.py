@@ -100,7 +100,7 @@ class Training(Objective):
         if size is None:
             return self
         if self.evaluation_rows is not None:
-            count = most = math.ceil(self.evaluation_rows / size)
+            count = most = max(2, math.ceil(self.evaluation_rows / size))
             whole = most * size >= self.rows
         else:
             most = max(_SAMPLE_BATCHES, _SAMPLE_ROWS // size)
@@ -215,6 +215,9 @@ class Training(Objective):
             return (value, grad), trees.norm(grad)
 
         (value, grad), noise = self._fold(read)
+        draws = self.takes_key or self.batch_size is not None
+        if draws and self.sample is None and self.batches == 1:  # one batch shows no noise
+            noise = jnp.maximum(noise, read(self.for_step(jnp.int32(0)))[1])
         return value, grad, noise
 
 
