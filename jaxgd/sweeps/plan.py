@@ -155,7 +155,7 @@ def _for_cpu(devices: int, work: Workload) -> Plan:
     if small_arrays and work.runs / devices >= _VECTORISED_RUNS:
         # XLA vectorises 32 runs at a time. Arrays that lie a multiple of 4 KiB apart stall each
         # other's loads, which 8 more runs prevent. Drawing a minibatch is paid once a tile.
-        spare = 8 * (work.diagonal or work.unknowns % 16 == 0)
+        spare = 8 * (work.diagonal or work.unknowns >= 16)
         most = (
             _CPU_TILE_BYTES // work.step_bytes // 32 if work.draws else min(4, 32 // work.unknowns)
         )
