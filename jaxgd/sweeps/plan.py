@@ -42,6 +42,7 @@ class Workload(NamedTuple):
         state_bytes: about what each run keeps from call to call, with its own data.
         step_bytes: all the arrays that it makes for one value, as a measure of its work.
         largest_array: the number of entries in the largest of those.
+        shared_bytes: the data that all runs read at every step.
         diagonal: the problem is a diagonal quadratic, so a step costs less than a check.
         geometric: the method's `geometric_modes`.
         problems: how many different ones the runs have.
@@ -54,6 +55,7 @@ class Workload(NamedTuple):
     state_bytes: int
     step_bytes: int
     largest_array: int = 0
+    shared_bytes: int = 0
     diagonal: bool = False
     geometric: bool = False
     problems: int = 1
@@ -72,6 +74,7 @@ def workload(run: Run, runs: int) -> Workload:
     problem, columns = row_shapes(run.problem), unzip((run.problem, run.metrics))[0]
     problems = len(columns[0]) if columns else 1
     x_bytes, data_bytes = capacity.nbytes(problem.x0), capacity.nbytes(columns) // problems
+    all_bytes = capacity.nbytes(list(map(jax.typeof, trees.split(problem)[0])))
     arrays = [] if problem.is_diagonal else _arrays_of_one_value(problem)
     return Workload(
         runs=runs,
@@ -79,6 +82,7 @@ def workload(run: Run, runs: int) -> Workload:
         state_bytes=_COPIES_OF_X * x_bytes + run.options.recorded_bytes(problem.x0) + data_bytes,
         step_bytes=capacity.nbytes(arrays),
         largest_array=max((array.size for array in arrays), default=0),
+        shared_bytes=0 if run.is_training else all_bytes - data_bytes,
         diagonal=problem.is_diagonal,
         geometric=bool(run.method.geometric_modes),
         problems=problems,
@@ -161,12 +165,12 @@ def _for_cpu(devices: int, work: Workload) -> Plan:
         )
         run_axis, width = -1, spare + 32 * max(1, min(most, math.ceil((share - spare) / 32)))
     else:  # a step is vectorised by itself, so fewer runs need wait for each other
-        fitting = _power_of_two(_CPU_TILE_BYTES / max(work.step_bytes, work.state_bytes))
+        room = max(_CPU_TILE_BYTES, 8 * work.shared_bytes)  # a tile reads that data only once
+        fitting = _power_of_two(room / max(work.step_bytes, work.state_bytes))
         run_axis, width = 0, min(fitting if work.draws else 16, fitting, share)
     # Each thread should get several calls, so that all finish together.
-    tiles = min(
-        32, _CPU_CALL_BYTES / width / (work.state_bytes + work.step_bytes), share / width / 2
-    )
+    run_bytes = work.state_bytes + work.step_bytes * (2 if run_axis == 0 else 1)
+    tiles = min(32, _CPU_CALL_BYTES / width / run_bytes, share / width / 2)
     options: tuple[Any, ...] = _CPU_OPTIONS + _DIAGONAL_OPTIONS * work.diagonal
     options += _BUSY_CORES_OPTIONS * (work.runs > width * (workers * devices - 1))
     unroll = (4 if work.geometric else 1) * work.diagonal
