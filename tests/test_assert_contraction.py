@@ -15,6 +15,7 @@ from tests import reference
 
 @pytest.mark.parametrize("x64", [True, False])
 @pytest.mark.parametrize("method", [gd, heavy_ball, nesterov])
+@pytest.mark.slow
 def test_correct_methods_pass_on_the_default_grid(method, x64):
     fixed = {} if method is gd else {"momentum": 0.9}
     edge = jaxgd.theory.max_stable_step(method(1, **fixed), 1)

@@ -126,6 +126,7 @@ def test_solve_sweep_and_optax_take_one_path_and_no_status_is_false(name):
 
 
 @pytest.mark.parametrize("name", METHODS)
+@pytest.mark.slow
 def test_dtypes_are_kept_under_strict_promotion(name):
     """Narrow parameters of two kinds, a leaf that is no float, and a wider loss."""
     start = {"w": jnp.ones(12, jnp.float32), "b": jnp.ones((), jnp.bfloat16), "n": jnp.int32(3)}

@@ -51,6 +51,7 @@ def test_a_box(jacobian):
 
 
 @MODES
+@pytest.mark.slow
 def test_the_lasso(jacobian):
     def fit(y, weight):
         w = solve(jaxgd.least_squares(X, y), penalty=penalties.l1(weight)).x

@@ -106,6 +106,7 @@ def test_a_tolerance_below_the_floor_ends_soon():
     assert_allclose(solution.x, np.linalg.solve(A, np.ones(20)), rtol=1e-10)
 
 
+@pytest.mark.slow
 def test_bounded_least_squares_agrees_with_scipy():
     rng = np.random.default_rng(0)
     for _ in range(20):

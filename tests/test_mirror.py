@@ -36,6 +36,7 @@ def divergence(z, x):
 
 
 @pytest.mark.parametrize("method", [entropic, hadamard, eg_pm])
+@pytest.mark.slow
 def test_the_divergence_falls_at_every_step(method):
     for seed in SEEDS:
         A, z = system(seed)

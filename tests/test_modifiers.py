@@ -27,6 +27,7 @@ FIT, H = jaxgd.least_squares(X, Y), X.T @ X / 40
     ],
     ids=["backtracking", "nesterov", "chebyshev", "jacobi", "optax"],
 )
+@pytest.mark.slow
 def test_bounded_least_squares_agrees_with_scipy(inner):
     lower, upper = [0, -1, -np.inf, 0.5], 2
     solution = solve(FIT, projected(inner, sets.box(lower, upper)))

@@ -78,6 +78,7 @@ def test_badly_scaled_features_with_an_intercept():
 
 
 @pytest.mark.parametrize("l2", [0, 1e-6])
+@pytest.mark.slow
 def test_a_column_of_timestamps(l2):
     seconds = 60 * np.arange(100.0)[:, None]
     y = seconds[:, 0] + np.random.default_rng(0).normal(0, 2000, 100) > 3000

@@ -76,6 +76,7 @@ def test_the_accelerator_plan_gives_the_results_of_the_cpu_plan(monkeypatch, mom
     assert_same(sweep(conditioned_quadratic, method, grid, tol=1e-6), expected)
 
 
+@pytest.mark.slow
 def test_the_accelerator_plan_keeps_the_rates_in_float32(monkeypatch, float32):
     change_plans(monkeypatch, "tpu")
     runs = sweep(conditioned_quadratic, heavy_ball, MAP | {"momentum": 0.8}, tol=1e-3)
@@ -84,6 +85,7 @@ def test_the_accelerator_plan_keeps_the_rates_in_float32(monkeypatch, float32):
 
 
 @pytest.mark.parametrize("platform", ["cpu", "gpu"])
+@pytest.mark.slow
 def test_rounds_drop_finished_runs_and_change_nothing(monkeypatch, platform):
     options = {"tol": 1e-6, "keep_params": True, "history": History("value", every=50)}
     change_plans(monkeypatch, width=100, tiles=1)
@@ -111,6 +113,7 @@ def test_runs_that_diverge_stop_costing_time_at_a_fixed_length(monkeypatch):
     [(conditioned_quadratic, MAP | {"momentum": 0.9}), (bowls, RAGGED | {"momentum": 0.2})],
     ids=["in blocks", "checked"],
 )
+@pytest.mark.slow
 def test_the_length_of_a_call_changes_no_bit(monkeypatch, problem, grid):
     options = {"tol": 1e-12, "max_steps": 700, "keep_params": True}
     expected = sweep(problem, heavy_ball, grid, **options)

@@ -23,6 +23,7 @@ STEP_SIZES = np.linspace(0.02, 3.9, 50)
 
 @pytest.mark.parametrize("rotate", [True, False])
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_every_cell_stops_where_numpy_does(kind, rotate):
     A, b = reference.spd_matrix([0.02, 0.3, 1]), np.array([1.0, -2, 0.5])
     grid = {"step_size": STEP_SIZES, **KINDS[kind]}
@@ -197,6 +198,7 @@ def test_a_builder_whose_function_closes_over_the_grid():
     assert_allclose(runs.x, [1, -3])
 
 
+@pytest.mark.slow
 def test_a_method_that_is_not_equivariant_is_not_rotated():
     class Clipped(gd):
         def step(self, x, state, oracle):
