@@ -318,7 +318,7 @@ def run_in_one_call(run: Run) -> Solution:
         return _solution(state, loop.finalize(batch, state), *_measure(batch, state))
 
     # `custom_vmap` cannot batch a tracer that a user's function hides in its closure.
-    if jax.default_backend() != "cpu" or jax.config.jax_disable_jit or tracing.holds_user_code(run):
+    if jax.default_backend() != "cpu" or tracing.jit_is_disabled() or tracing.holds_user_code(run):
         return whole(numbers)
     return _in_tiles_under_vmap(jax.jit(whole))(numbers)
 

@@ -123,7 +123,7 @@ def solve(
     run = Run(staged, stage_method(method, staged), options.without_functions(), own_metrics)
     with jax.debug_nans(False), jax.debug_infs(False):  # NaN marks what a run has not measured
         solution = _solve(run)
-    if jax.config.jax_debug_nans and not checks.is_traced(solution):
+    if jax.debug_nans.value and not checks.is_traced(solution):
         staged.evaluate(staged.params(solution.x))  # raises where the function itself makes one
     return dataclasses.replace(solution, x=problem.restore(solution.x), origin=(problem, method))
 
@@ -135,7 +135,7 @@ def _solve(run: Run) -> Solution:
     if not (checks.is_traced(here, arrays) or tracing.holds_user_code(run.problem)):
         devices = {device for array in arrays if array.committed for device in array.devices()}
         on_mesh = len(devices) > 1 or not jax.sharding.get_abstract_mesh().empty
-        if not (on_mesh or jax.config.jax_disable_jit):
+        if not (on_mesh or tracing.jit_is_disabled()):
             return run_from_host(run, *(devices or here.devices()))
     length = run.options.max_steps if run.options.fixed_length else None
     if checks.is_traced(length):  # with no length to unroll to, forward mode passes the loop

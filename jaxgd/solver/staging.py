@@ -53,11 +53,11 @@ def stage_problem(
                 )
             return value
 
-        if jax.config.jax_disable_jit:
+        if tracing.jit_is_disabled():
             return metric
         return tracing.trace(metric, _shapes(staged.x0), staged.model_state)
 
-    staged = problem if jax.config.jax_disable_jit else problem.traced()
+    staged = problem if tracing.jit_is_disabled() else problem.traced()
     return staged, {name: as_metric(name, fn) for name, fn in options.own_metrics.items()}
 
 
@@ -69,7 +69,7 @@ def stage_method(method: Method, problem: Problem) -> Method:
             "a constraint or a penalty would bind the standardized variables, not your "
             "coefficients; use the original problem"
         )
-    if jax.config.jax_disable_jit or not tracing.holds_user_code(method):
+    if tracing.jit_is_disabled() or not tracing.holds_user_code(method):
         return method
     x = _shapes(problem.x0)
 

@@ -5,7 +5,7 @@ global was rebound gets the old code, and every fresh lambda compiles again. Her
 is known by what it traces to instead, and the data that it reads is passed as arguments.
 """
 
-from jaxgd.tracing.cache import Cache, holds_user_code, jit
+from jaxgd.tracing.cache import Cache, holds_user_code, jit, jit_is_disabled
 from jaxgd.tracing.closures import open_closures
 from jaxgd.tracing.jaxprs import Traced, digest, trace, trace_to_differentiate
 
@@ -15,6 +15,7 @@ __all__ = [
     "digest",
     "holds_user_code",
     "jit",
+    "jit_is_disabled",
     "open_closures",
     "trace",
     "trace_to_differentiate",

@@ -50,6 +50,11 @@ def holds_user_code(tree: Any) -> bool:
     return any(_is_user_code(node) or callable(node) for node in nodes)
 
 
+def jit_is_disabled() -> bool:
+    config: Any = jax.config  # older releases of JAX do not declare the attribute
+    return bool(config.jax_disable_jit)
+
+
 _jitted = Cache(128)
 
 
@@ -68,7 +73,7 @@ def jit(fn: Callable[..., T]) -> Callable[..., T]:
 
     @functools.wraps(fn)
     def call(*args: Any) -> T:
-        if jax.config.jax_disable_jit:
+        if jit_is_disabled():
             return fn(*args)
         if holds_user_code(args) and holds_user_code(args := open_closures(args)):
             return trace(lambda *args: jax.tree.map(jnp.asarray, fn(*args)), *args)(*args)
