@@ -181,11 +181,16 @@ def as_floats(tree: Any) -> Any:
 
 def as_pytree(fn: Callable[..., T]) -> Callable[..., T]:
     """A user's function as a `Partial`, which can cross `jax.jit` and marks it as theirs."""
-    if isinstance(fn, jax.tree_util.Partial) or type(fn).__module__.startswith("jaxgd."):
+    if is_function(fn) or type(fn).__module__.startswith("jaxgd."):
         return fn
     if jax.tree_util.all_leaves([fn]):
         return jax.tree_util.Partial(fn)
     return jax.tree_util.Partial(operator.call, fn)  # its own leaves stay in view
+
+
+def is_function(node: Any) -> bool:
+    """Whether a node is a function as `as_pytree` holds it."""
+    return isinstance(node, jax.tree_util.Partial)
 
 
 def spread(name: str, values: Any, x: Params) -> Params:

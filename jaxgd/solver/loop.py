@@ -82,6 +82,11 @@ def init(batch: Batch) -> SolverState:
     return SolverState(at, verdict, jnp.zeros_like(verdict.low), snapshot, block, records)
 
 
+def goes_on(status: Any, steps: Any, limit: Any) -> Any:
+    """Whether a run has work left before step `limit`. The loop and its host must agree on it."""
+    return (status < RUNNING) | ((status == RUNNING) & (steps < limit))
+
+
 def advance(batch: Batch, state: SolverState, request: Request) -> tuple[SolverState, Array | None]:
     """Take every run to its end or to a pause. If measuring, also return `rate.summarise`."""
     history, start, steps = batch.run.options.history, state.iterate, state.iterate.steps
@@ -89,8 +94,7 @@ def advance(batch: Batch, state: SolverState, request: Request) -> tuple[SolverS
     pause = steps + jnp.minimum(request.limit - steps, request.span)
 
     def is_active(state: SolverState) -> Array:
-        status = state.verdict.status
-        return (status < RUNNING) | ((status == RUNNING) & (state.iterate.steps < pause))
+        return goes_on(state.verdict.status, state.iterate.steps, pause)
 
     def stretch(carry: tuple[SolverState, Array | None]) -> tuple[SolverState, Array | None]:
         state, window = carry

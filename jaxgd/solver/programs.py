@@ -168,7 +168,7 @@ def on_host_if_cpu(tree: Any, device: Any) -> Any:
 def _positions(state: SolverState, limit: int) -> tuple[np.ndarray, np.ndarray]:
     """Each run's step, and whether it has further to go."""
     steps, status = (np.array(a, ndmin=1) for a in (state.iterate.steps, state.verdict.status))
-    return steps, (status < RUNNING) | ((status == RUNNING) & (steps < limit))
+    return steps, loop.goes_on(status, steps, limit)
 
 
 def _init(batch: Batch, _: None) -> SolverState:

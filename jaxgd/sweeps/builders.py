@@ -135,12 +135,8 @@ class Family:
         return list(self.tables(lambda built: built))
 
 
-def _is_function(node: Any) -> bool:
-    return isinstance(node, jax.tree_util.Partial)
-
-
 def _holds_function(tree: Any) -> bool:
-    return any(map(_is_function, jax.tree.leaves(tree, _is_function)))
+    return any(map(trees.is_function, jax.tree.leaves(tree, trees.is_function)))
 
 
 def _as_traced(values: np.ndarray) -> np.ndarray:
@@ -150,7 +146,7 @@ def _as_traced(values: np.ndarray) -> np.ndarray:
 def _data(tree: Any) -> list[Any]:
     """The arrays in an object, and those that its functions close over."""
     found: list[Any] = []
-    for node in jax.tree.leaves(tree, _is_function):
+    for node in jax.tree.leaves(tree, trees.is_function):
         fn: Any = getattr(node, "func", None)
         cells = inspect.getclosurevars(fn).nonlocals if getattr(fn, "__closure__", None) else {}
         found += filter(trees.is_number, jax.tree.leaves((node, list(cells.values()))))

@@ -41,7 +41,7 @@ def _is_user_subclass(kind: type) -> bool:
 
 
 def _is_user_code(node: Any) -> bool:
-    return isinstance(node, jax.tree_util.Partial) or _is_user_subclass(type(node))  # type: ignore[arg-type]
+    return trees.is_function(node) or _is_user_subclass(type(node))  # type: ignore[arg-type]
 
 
 def holds_user_code(tree: Any) -> bool:

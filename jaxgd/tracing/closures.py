@@ -44,17 +44,14 @@ class Closure:
 def open_closures(tree: Any) -> Any:
     """`tree` with a `Closure` in place of each `Partial` that holds library code alone."""
 
-    def is_function(node: Any) -> bool:
-        return isinstance(node, jax.tree_util.Partial)
-
     def opened(node: Any) -> Any:
         leaves: list[Any] = []
         try:
-            return Closure(_outline(node, leaves, 0), leaves) if is_function(node) else node
+            return Closure(_outline(node, leaves, 0), leaves) if trees.is_function(node) else node
         except _UserCode:
             return node
 
-    return jax.tree.map(opened, tree, is_leaf=is_function)
+    return jax.tree.map(opened, tree, is_leaf=trees.is_function)
 
 
 def _in_library(module: str | None) -> bool:
