@@ -231,7 +231,8 @@ def _glance(batch: Batch, at: Iterate, move: Move, x: Array, change: Array) -> t
     # With no tolerance to meet the gradient will do, since no constraint leaves more than that.
     plain = run.options.fixed_length and run.method.added_penalty() is None
     here = batch.each(Run.evaluated, at)
-    grad_norm = batch.norm(here.grad if plain else batch.each(Run.residual, here))
+    residual = here.grad if plain else batch.each(lambda run, at: run.residual(at), here)
+    grad_norm = batch.norm(residual)
     if any(map(trees.is_sharded, jax.tree.leaves(at.x))):  # a flat vector is a copy on each device
         x, change = at.x, move.change
     eps, x_norm = trees.epsilon(at.x), batch.norm(x)
