@@ -129,7 +129,8 @@ def test_a_checkpoint_of_format_1_opens_under_other_versions(tmp_path, runs_made
     resumed = small(folder)
     assert runs_made == []
     assert [path.name for path in folder.iterdir()] == ["runs-3.npz"]
-    xr.testing.assert_allclose(resumed, small(None))
+    assert {"steps", "status", "value", "grad_norm", "rate", "rate_step"} < set(resumed)
+    xr.testing.assert_allclose(resumed, small(None)[list(resumed)])
     with pytest.raises(ValueError, match="different sweep"):
         small(folder, method=lambda step_size: gd(step_size / 2))
 

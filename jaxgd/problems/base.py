@@ -25,6 +25,7 @@ class Modes(NamedTuple):
         data_norm: the size of the constant term of the gradient, which scales its rounding.
         epsilon: the machine epsilon of the problem's dtype.
         coupled: the Hessian is not diagonal, so rounding leaks into absent modes.
+        error: how far the modes are from the problem itself; see `quadratic.mode_error`.
     """
 
     eigenvalues: Any
@@ -33,6 +34,7 @@ class Modes(NamedTuple):
     data_norm: Any
     epsilon: Any
     coupled: Any
+    error: Any
 
 
 class Eigenbasis(NamedTuple):

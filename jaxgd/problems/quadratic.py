@@ -2,6 +2,8 @@
 
 import abc
 import dataclasses
+from collections.abc import Callable
+from functools import partial
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import jax
@@ -78,9 +80,11 @@ def _eigenbasis(problem: ConstantHessian) -> Eigenbasis:
     diagonal, vectors, data_norm, exposure = problem.diagonalised()
     x0 = diagonal.start
     eigenvalues, gradient = diagonal.hvp(x0, jnp.ones_like(x0)), diagonal.evaluate(x0).grad
+    modes = modes_of(eigenvalues, gradient, x0, data_norm, None if vectors is None else exposure)
+    hvp, at_start = partial(problem.hvp, problem.start), problem.evaluate(problem.start).grad
+    modes = modes._replace(error=mode_error(modes, vectors, hvp, at_start))
     if vectors is None:
-        return Eigenbasis(diagonal, None, modes_of(eigenvalues, gradient, x0, data_norm, None))
-    modes = modes_of(eigenvalues, gradient, x0, data_norm, exposure)
+        return Eigenbasis(diagonal, None, modes)
     # The rotation's rounding must not seed a stiff mode that the start lacks: it could explode.
     stiff = jnp.abs(eigenvalues) > trees.max_abs(eigenvalues) / 16
     diagonal = diagonal.at_rest(stiff & (modes.gradient == 0))
@@ -96,7 +100,25 @@ def modes_of(
     if exposure is not None:
         noise = exposure * eps * (trees.max_abs(eigenvalues) * start_norm + data_norm)
         gradient = jnp.where(jnp.abs(gradient) <= ROUNDING * noise, 0, gradient)
-    return Modes(eigenvalues, gradient, start_norm, data_norm, eps, coupled)
+    return Modes(
+        eigenvalues, gradient, start_norm, data_norm, eps, coupled, jnp.zeros_like(start_norm)
+    )
+
+
+def mode_error(
+    modes: Modes, vectors: Array | None, hvp: Callable[[Array], Array], gradient: Array
+) -> Array:
+    """The relative error in AV = VΛ or in the starting gradient, whichever is larger."""
+    eigenvalues, found = modes[:2]
+    if vectors is None:
+        residual = trees.max_abs(hvp(jnp.ones_like(gradient)) - eigenvalues)
+    else:
+        columns = jax.vmap(hvp, 1, 1)(vectors) - vectors * eigenvalues[None, :]
+        residual, found = jax.vmap(trees.norm, 1)(columns).max(), matmul(vectors, found)
+    L = trees.max_abs(eigenvalues)
+    errors = jnp.stack([residual, trees.norm(found - gradient)])
+    sizes = jnp.stack([L, L * modes.start_norm + modes.data_norm])
+    return jnp.where(errors == 0, 0, errors / sizes).max()
 
 
 class Quadratic(ConstantHessian):

@@ -76,7 +76,7 @@ def init(batch: Batch) -> SolverState:
         return at, verdict, _blank_records(run, at, verdict)
 
     at, verdict, records = batch.each(start)
-    snapshot = rate.blank_snapshot(batch, at) if batch.run.measures_rate else None
+    snapshot = rate.first_snapshot(batch, at) if batch.run.measures_rate else None
     unchecked = at.grad is None and not batch.run.is_training
     block = jnp.full_like(at.steps, blocks.first_length(batch)) if unchecked else None
     return SolverState(at, verdict, jnp.zeros_like(verdict.low), snapshot, block, records)
@@ -111,7 +111,7 @@ def advance(batch: Batch, state: SolverState, request: Request) -> tuple[SolverS
         state = _review(batch, state, due & ~jnp.asarray(measuring), activity == _FADING)
         return (_record(batch, state, arrived, record_at) if history else state), window
 
-    window = _window(state) if batch.run.measures_rate and request.measuring is not None else None
+    window = None if state.snapshot is None or request.measuring is None else _window(state)
     state, window = lax.while_loop(lambda c: jnp.any(is_active(c[0])), stretch, (state, window))
     if window is None:
         return state, None

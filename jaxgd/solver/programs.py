@@ -136,14 +136,13 @@ class Programs:
         """The results of the `wanted` runs, which must have ended. The state can still go on."""
         finalize = self._code.finalize
         fields = finalize(self._numbers, rows, state, ()) if finalize else {}
-        return _solution(state, fields, *self._measure(rows, state, wanted))
+        return _solution(state, fields, self._measure(rows, state, wanted))
 
-    def _measure(self, rows: Any, state: SolverState, wanted: Any) -> tuple[np.ndarray, np.ndarray]:
-        """The rates, and the steps at which they were measured."""
+    def _measure(self, rows: Any, state: SolverState, wanted: Any) -> rate.Measured:
         if self._code.measure is not None:
             return self._code.measure(self._numbers, rows, state, ())
-        steps = np.asarray(state.iterate.steps)
-        found = np.full(steps.shape, np.nan, state.last.dtype)
+        blank = np.full(state.last.shape, np.nan, state.last.dtype)
+        found = rate.Measured(blank, np.asarray(state.iterate.steps), blank)
         wanted = wanted & (np.asarray(state.verdict.status) != Status.NON_FINITE)
         for rewound in (False, True):
             if state.snapshot is None or not wanted.any():
@@ -154,10 +153,11 @@ class Programs:
             start = state.with_status(np.where(wanted, RUNNING, 0).astype(np.int32))
             request = self._request(loop.NEVER, WINDOW, measuring=True)
             summary = self._code.advance(self._numbers, rows, start, (request,))[1]
-            found = np.where(wanted, self._code.judge(summary, np.bool_(rewound)), found)
-            steps = np.where(wanted, state.iterate.steps, steps)
-            wanted = wanted & np.isnan(found)
-        return found, steps
+            factor, step_norm, is_final = self._code.judge(summary, np.bool_(rewound))
+            new = rate.Measured(factor, state.iterate.steps, step_norm)
+            found = jax.tree.map(functools.partial(np.where, wanted), new, found)
+            wanted = wanted & ~np.asarray(is_final)
+        return found
 
 
 def on_host_if_cpu(tree: Any, device: Any) -> Any:
@@ -251,7 +251,7 @@ def _program(
 
 
 def _lower_judge(shape: tuple[int, ...], dtype: Any, eps: float, devices: Sequence[Any]) -> Any:
-    def judge(summary: Array, rewound: Array) -> Array:
+    def judge(summary: Array, rewound: Array) -> tuple[Array, Array, Array]:
         return rate.judge(jnp.moveaxis(summary, max(0, summary.ndim - 2), 0), rewound, eps)
 
     shardings = _sharding(devices, PartitionSpec("devices")), _sharding(devices, PartitionSpec())
@@ -269,20 +269,21 @@ def _compile(lowered: Any, options: tuple[tuple[str, Any], ...]) -> Any:
         return lowered.compile()
 
 
-def _solution(state: SolverState, fields: dict[str, Any], found: Any, step: Any) -> Solution:
+def _solution(state: SolverState, fields: dict[str, Any], measured: rate.Measured) -> Solution:
     """Fields that a sweep did not ask for are None."""
     verdict, history = state.verdict, state.records
     if history and "due" in fields:
         history = {"step": fields["due"], **history}
     names = ("x", "function_evaluations", "gradient_evaluations", "separable", "aux", "state")
     optional: dict[str, Any] = {name: fields.get(name) for name in names}
+    early = measured.late_step_norm if state.snapshot is None else state.snapshot.early_step_norm
     return Solution(
         value=verdict.latest.value,
         grad_norm=verdict.latest.grad_norm,
         steps=state.iterate.steps,
         status=verdict.status,
-        rate=found,
-        rate_step=step,
+        **measured._asdict(),
+        early_step_norm=early,
         initial_grad_norm=verdict.first.grad_norm,
         metrics=fields.get("metrics", {}),
         history=history,
@@ -299,11 +300,11 @@ def run_from_host(run: Run, device: Any) -> Solution:
     while going:
         state, going = programs.advance(None, state, loop.NEVER)
     solution = programs.solution(None, state)
-    found, step = jax.device_put((solution.rate, solution.rate_step), device)
-    return dataclasses.replace(solution, rate=found, rate_step=step)
+    on_host = {name: v for name, v in vars(solution).items() if isinstance(v, np.ndarray)}
+    return dataclasses.replace(solution, **jax.device_put(on_host, device))
 
 
-def _measure(batch: Batch, state: SolverState) -> tuple[Array, Array]:
+def _measure(batch: Batch, state: SolverState) -> rate.Measured:
     return rate.measure(batch, state.iterate, state.verdict, state.snapshot)
 
 
@@ -315,7 +316,7 @@ def run_in_one_call(run: Run) -> Solution:
     def whole(numbers: list[Any]) -> Solution:
         batch = Batch(_prepared(skeleton.fill(numbers)), Layout())
         state = loop.advance(batch, loop.init(batch), Request())[0]
-        return _solution(state, loop.finalize(batch, state), *_measure(batch, state))
+        return _solution(state, loop.finalize(batch, state), _measure(batch, state))
 
     # `custom_vmap` cannot batch a tracer that a user's function hides in its closure.
     if jax.default_backend() != "cpu" or tracing.jit_is_disabled() or tracing.holds_user_code(run):

@@ -5,6 +5,7 @@ steps at the stop are not, the window starts from a snapshot taken just before t
 """
 
 import itertools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -38,10 +39,15 @@ def is_tiny(eps: float, clarity: Array) -> Array:
 
 
 class Snapshot(NamedTuple):
-    """An earlier iterate, packed, and the first step at which another may replace it."""
+    """An earlier iterate, packed, and the first step at which another may replace it.
+
+    Attributes:
+        early_step_norm: all that is kept of the window from the start.
+    """
 
     packed: dict[str, Array]
     next_step: Array
+    early_step_norm: Array
 
     def is_due(self, steps: Array, before: Array, clarity: Array) -> Array:
         """Whether the clarity of the last two steps says that the next is the last clear one."""
@@ -49,8 +55,26 @@ class Snapshot(NamedTuple):
         return fading & (steps >= self.next_step)
 
 
-def blank_snapshot(batch: Batch, at: Iterate) -> Snapshot:
-    return Snapshot({name: jnp.zeros_like(v) for name, v in batch.pack(at).items()}, at.steps)
+def first_snapshot(batch: Batch, at: Iterate) -> Snapshot | None:
+    """The first review fills it in. None if the method has no rate to measure."""
+    blank = {name: jnp.zeros_like(v) for name, v in batch.pack(at).items()}
+    early = jnp.full(at.steps.shape, jnp.nan, trees.real_dtype(at.x))
+    if batch.run.problem.is_quadratic:  # elsewhere the step is too dear to compile once more
+        squares = _window(batch, at, lambda step: batch.total(step * step))[1]
+        early = jnp.sqrt(squares.mean(axis=0))
+    return Snapshot(blank, at.steps, early)
+
+
+def _window(
+    batch: Batch, start: Iterate, keep: Callable[[Array], Array] = lambda step: step
+) -> tuple[Iterate, Array]:
+    """Where the window from `start` ends, and what to `keep` of each flat step."""
+
+    def step(at: Iterate, _: None) -> tuple[Iterate, Array]:
+        move = batch.each(Run.step, at)
+        return move.iterate.unevaluated(), keep(batch.flat(move.change))
+
+    return lax.scan(step, start.unevaluated(), length=WINDOW)
 
 
 def take_snapshot(batch: Batch, old: Snapshot, at: Iterate, clarity: Array, due: Array) -> Snapshot:
@@ -59,7 +83,8 @@ def take_snapshot(batch: Batch, old: Snapshot, at: Iterate, clarity: Array, due:
     # A run that hovers at the threshold gets a snapshot only each time that its length doubles.
     wait = jnp.minimum(at.steps, 2**30 - STALL_STEPS) * 2 + STALL_STEPS
     next_step = jnp.where(fading & (clarity < 16), wait, old.next_step)
-    return Snapshot(batch.where(fading | (at.steps == 0), batch.pack(at), old.packed), next_step)
+    packed = batch.where(fading | (at.steps == 0), batch.pack(at), old.packed)
+    return old._replace(packed=packed, next_step=next_step)
 
 
 def summarise(batch: Batch, start: Iterate, steps: Array, end: Iterate, verdict: Verdict) -> Array:
@@ -70,8 +95,11 @@ def summarise(batch: Batch, start: Iterate, steps: Array, end: Iterate, verdict:
     return jnp.concatenate([*inner_products(steps, batch.total), lengths])
 
 
-def judge(summary: Array, rewound: Any, eps: float) -> Array:
-    """The rate of each run, or NaN. `rewound` says that the window began at the snapshot."""
+def judge(summary: Array, rewound: Any, eps: float) -> tuple[Array, Array, Array]:
+    """Each run's rate or NaN, its `late_step_norm`, and whether to leave it at that.
+
+    `rewound` says that the window began at the snapshot.
+    """
     *products, (x_norm, onward) = jnp.split(summary, [WINDOW, 2 * WINDOW - 1, 3 * WINDOW - 3])
     fit = fit_products((products[0], products[1], products[2]))
     rate, lengths = lax.select_n(fit.best(eps * x_norm), *fit.estimates), fit.lengths
@@ -84,41 +112,42 @@ def judge(summary: Array, rewound: Any, eps: float) -> Array:
     # An earlier rate says nothing of a run that went much further than that rate can take it.
     outlived = (rate < 1) & (onward > 100 * (lengths[-2] + lengths[-1]) / gap**2 + clear)
     good = visible & jnp.where(rewound, ~outlived, (lengths[0] > clear) | steady)
-    return jnp.where(good, rate, jnp.nan)
+    return jnp.where(good, rate, jnp.nan), jnp.sqrt(products[0].mean(axis=0)), good
+
+
+class Measured(NamedTuple):
+    """The fields of a `Solution` that come from the window."""
+
+    rate: Any
+    rate_step: Any
+    late_step_norm: Any
 
 
 class _Attempt(NamedTuple):
     rewound: Array
     wanted: Array
-    rate: Array
-    step: Array
+    found: Measured
 
 
-def measure(
-    batch: Batch, stop: Iterate, verdict: Verdict, snapshot: Snapshot | None
-) -> tuple[Array, Array]:
-    """The rates of the runs that have ended, and the steps at which they were measured.
+def measure(batch: Batch, stop: Iterate, verdict: Verdict, snapshot: Snapshot | None) -> Measured:
+    """Measure the runs that have ended.
 
     This compiles the step once more. Where that is slow, `Programs` has the loop take the steps.
     """
 
-    def step(at: Iterate, _: None) -> tuple[Iterate, Array]:
-        move = batch.each(Run.step, at)
-        return move.iterate.unevaluated(), batch.flat(move.change)
-
     def attempt(last: _Attempt) -> _Attempt:
         assert snapshot is not None
         earlier = unpack(batch.layout._replace(tiles=1, devices=1), snapshot.packed, stop)
-        start = trees.where(last.rewound, earlier, stop).unevaluated()
-        end, steps = lax.scan(step, start, length=WINDOW)
+        start = trees.where(last.rewound, earlier, stop)
+        end, steps = _window(batch, start)
         summary = summarise(batch, start, steps, end, verdict)
-        found = judge(summary, last.rewound, trees.epsilon(stop.x))
-        found, step_found = batch.where(last.wanted, (found, start.steps), last[2:])
-        again = last.wanted & jnp.isnan(found) & ~last.rewound
-        return _Attempt(jnp.asarray(True), again, found, step_found)
+        rate, step_norm, is_final = judge(summary, last.rewound, trees.epsilon(stop.x))
+        found = batch.where(last.wanted, Measured(rate, start.steps, step_norm), last.found)
+        return _Attempt(jnp.asarray(True), last.wanted & ~is_final & ~last.rewound, found)
 
     wanted = (verdict.status >= 0) & (verdict.status != Status.NON_FINITE.value)
-    first = _Attempt(jnp.asarray(False), wanted, jnp.full_like(verdict.low, jnp.nan), stop.steps)
+    blank = jnp.full_like(verdict.low, jnp.nan)
+    first = _Attempt(jnp.asarray(False), wanted, Measured(blank, stop.steps, blank))
     if snapshot is None:
-        return first[2:]
-    return lax.while_loop(lambda last: jnp.any(last.wanted), attempt, first)[2:]
+        return first.found
+    return lax.while_loop(lambda last: jnp.any(last.wanted), attempt, first).found

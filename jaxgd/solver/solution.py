@@ -9,6 +9,7 @@ from jax import Array
 
 from jaxgd.methods.base import Method
 from jaxgd.problems.base import Problem
+from jaxgd.solver.options import Options
 from jaxgd.solver.termination import UNBOUNDED
 from jaxgd.status import Status
 from jaxgd.trees import Params
@@ -26,6 +27,8 @@ class Solution:
         status: a `Status`, as an integer.
         rate: the measured contraction factor per step; NaN if rounding hides it.
         rate_step: where it was measured: at the stop, or earlier to stay above rounding.
+        late_step_norm: the root mean square of the lengths of the five steps from `rate_step`.
+        early_step_norm: likewise from the start; NaN unless the problem is a quadratic.
         initial_grad_norm: the gradient norm at the start.
         function_evaluations: made by the run; measuring the rate and the error is not counted.
         gradient_evaluations: likewise.
@@ -36,6 +39,7 @@ class Solution:
         state: the last state of a model that has one; otherwise None.
         origin: the problem and the method, for `assert_contraction`. It is no part of the
             pytree, so it is lost on the way out of `jit` and `vmap`.
+        options: what was to stop the run. It is lost likewise.
     """
 
     x: Params
@@ -45,6 +49,8 @@ class Solution:
     status: Array
     rate: Array
     rate_step: Array
+    late_step_norm: Array
+    early_step_norm: Array
     initial_grad_norm: Array
     function_evaluations: Array
     gradient_evaluations: Array
@@ -54,6 +60,7 @@ class Solution:
     aux: Any = None
     state: Any = None
     origin: tuple[Problem, Method] | None = dataclasses.field(default=None, repr=False)
+    options: Options | None = dataclasses.field(default=None, repr=False)
 
     @property
     def message(self) -> str:
@@ -126,5 +133,6 @@ class Solution:
         )
 
 
-_ARRAYS = [field.name for field in dataclasses.fields(Solution) if field.name != "origin"]
-jax.tree_util.register_dataclass(Solution, _ARRAYS, [], drop_fields=["origin"])
+_DROPPED = ["origin", "options"]
+_ARRAYS = [field.name for field in dataclasses.fields(Solution) if field.name not in _DROPPED]
+jax.tree_util.register_dataclass(Solution, _ARRAYS, [], drop_fields=_DROPPED)

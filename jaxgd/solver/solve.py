@@ -125,7 +125,8 @@ def solve(
         solution = _solve(run)
     if jax.debug_nans.value and not checks.is_traced(solution):
         staged.evaluate(staged.params(solution.x))  # raises where the function itself makes one
-    return dataclasses.replace(solution, x=problem.restore(solution.x), origin=(problem, method))
+    x = problem.restore(solution.x)
+    return dataclasses.replace(solution, x=x, origin=(problem, method), options=options)
 
 
 def _solve(run: Run) -> Solution:

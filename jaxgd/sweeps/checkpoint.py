@@ -68,16 +68,17 @@ class Identity(NamedTuple):
 
     def repeats(self, pieces: list[Piece]) -> bool:
         """Whether some of the longest saved runs, which any change would reach, come out again."""
-        saved = {name: np.concatenate([piece[name] for piece in pieces]) for name in pieces[0]}
+        shared = set(pieces[0]).intersection(*pieces)  # an older release saved fewer variables
+        saved = {name: np.concatenate([piece[name] for piece in pieces]) for name in shared}
         long = np.flatnonzero(saved["end/steps"] >= saved["end/steps"].max() / 2)
         long = long[np.argsort(saved["end/grad_norm"][long])]
         chosen = long[np.unique(np.linspace(0, len(long) - 1, _REPEATED_RUNS).round().astype(int))]
         again = self.repeat(saved["cells"][chosen])
-        rounding = 1000 * self.eps * again["initial_grad_norm"]
+        rounding = 1000 * self.eps * again["end/initial_grad_norm"]
         # A run that has come down to its rounding error ends there whatever its steps were.
         if np.all(again["end/grad_norm"] <= rounding):
             return False
-        names = saved.keys() - {"end/rate", "end/rate_step"}
+        names = saved.keys() - {"end/rate", "end/rate_step", "end/late_step_norm"}
         return all(
             self._is_close(old, new, floor if name.endswith("/grad_norm") else 0)
             if old.dtype.kind in "fc"

@@ -20,9 +20,10 @@ from jaxgd.status import Status
 from jaxgd.sweeps.grid import Grid
 
 FORMAT_VERSION = 1
-MEASURED = ("steps", "status", "value", "grad_norm", "rate", "rate_step")
+_SHOWN_FIRST = ("steps", "status", "value", "grad_norm", "rate")
+MEASURED = (*_SHOWN_FIRST, "rate_step", "initial_grad_norm", "early_step_norm", "late_step_norm")
 MODE_VARIABLES = Modes(
-    "eigenvalues", "modal_gradient", "start_norm", "data_norm", "epsilon", "coupled"
+    "eigenvalues", "modal_gradient", "start_norm", "data_norm", "epsilon", "coupled", "mode_error"
 )
 RECURRENCE_VARIABLES = Recurrence(
     "recurrence_gain", "recurrence_momentum", "recurrence_lag", "recurrence_chebyshev"
@@ -157,7 +158,7 @@ class Results:
         if options.history is not None:
             coords["iteration"] = np.arange(options.records) * options.history.every
         variables: dict[str, Any] = {}
-        first = [name for name in (*MEASURED[:-1], "predicted_rate") if name in self._variables]
+        first = [name for name in (*_SHOWN_FIRST, "predicted_rate") if name in self._variables]
         for name in dict.fromkeys([*first, *self._variables]):
             v = self._variables[name]
             shape = (*grid.shape(v.axes), *v.values.shape[1:])

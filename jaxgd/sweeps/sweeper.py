@@ -167,8 +167,7 @@ class Sweeper:
         pieces = []
 
         def deliver(runs: Runs, solution: Solution) -> None:
-            first = {"initial_grad_norm": solution.initial_grad_norm}
-            pieces.append(as_piece(runs.cells, solution) | first)
+            pieces.append(as_piece(runs.cells, solution))
 
         self._execute(group, np.isin(group.runs.cells, cells), deliver, saving=False)
         found = {name: np.concatenate([piece[name] for piece in pieces]) for name in pieces[0]}

@@ -106,6 +106,8 @@ class _Lookup:
 def expectations(runs: xr.Dataset, cells: xr.DataArray) -> Expectation:
     """In float64, a few thousand modes at a time. Where there is no theory, all is infinite."""
     result = Expectation(*np.full((len(Expectation._fields), cells.size), np.inf))
+    if MODE_VARIABLES.error not in runs:
+        runs = runs.assign({MODE_VARIABLES.error: 0.0})
     names = [*MODE_VARIABLES, *RECURRENCE_VARIABLES, "steps", "rate_step"]
     if not all(name in runs for name in names):
         return result
