@@ -18,3 +18,19 @@ class Status(enum.IntEnum):
     """The gradient grew a millionfold as the value rose, or the value fell without bound."""
     NON_FINITE = 5
     """A NaN or an infinity appeared that divergence does not explain."""
+
+
+class Cause(enum.IntEnum):
+    """What a run that has not converged found to stand in its way."""
+
+    UNKNOWN = 0
+    NO_STEP = 1
+    """The method found no acceptable step."""
+    SEPARABLE = 2
+    """The data is separable, so there is no minimiser."""
+    FLAT = 3
+    """The function has gone flat in some unknown."""
+    SADDLE = 4
+    """The function curves downwards in some direction."""
+    ROUNDING = 5
+    """The gradient is all rounding error, and still leaves x in doubt."""

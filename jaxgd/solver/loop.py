@@ -322,8 +322,8 @@ def finalize(batch: Batch, state: SolverState) -> dict[str, Any]:
         if batch.layout.run_axis is not None:
             return jax.tree.map(trees.key_as_data, found)
         found |= _read(run, at, verdict, ("function_evaluations", "gradient_evaluations"), False)
-        separable = jnp.asarray(False) if verdict.separable is None else verdict.separable
-        found |= {"separable": separable, "aux": run.problem.auxiliary(found["x"])}
+        found["cause"] = termination(run).cause(at, verdict)
+        found["aux"] = run.problem.auxiliary(found["x"])
         every = 1 if options.history is None else options.history.every
         return found | {"due": jnp.arange(options.records) * every}
 

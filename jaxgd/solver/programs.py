@@ -274,7 +274,7 @@ def _solution(state: SolverState, fields: dict[str, Any], measured: rate.Measure
     verdict, history = state.verdict, state.records
     if history and "due" in fields:
         history = {"step": fields["due"], **history}
-    names = ("x", "function_evaluations", "gradient_evaluations", "separable", "aux", "state")
+    names = ("x", "function_evaluations", "gradient_evaluations", "cause", "aux", "state")
     optional: dict[str, Any] = {name: fields.get(name) for name in names}
     early = measured.late_step_norm if state.snapshot is None else state.snapshot.early_step_norm
     return Solution(

@@ -11,7 +11,7 @@ from jaxgd.methods.base import Method
 from jaxgd.problems.base import Problem
 from jaxgd.solver.options import Options
 from jaxgd.solver.termination import UNBOUNDED
-from jaxgd.status import Status
+from jaxgd.status import Cause, Status
 from jaxgd.trees import Params
 
 
@@ -32,7 +32,7 @@ class Solution:
         initial_grad_norm: the gradient norm at the start.
         function_evaluations: made by the run; measuring the rate and the error is not counted.
         gradient_evaluations: likewise.
-        separable: the run proved that the data is separable, so that there is no minimiser.
+        cause: what the run found to stand in its way, as an integer; `message` puts it in words.
         metrics: those asked for with `metrics=` or `until=`, by name.
         history: the records asked for, by name, and under "step" where they were due.
         aux: what a function with `has_aux` returns beside its value at x; otherwise None.
@@ -54,13 +54,18 @@ class Solution:
     initial_grad_norm: Array
     function_evaluations: Array
     gradient_evaluations: Array
-    separable: Array
+    cause: Array
     metrics: dict[str, Array]
     history: dict[str, Any]
     aux: Any = None
     state: Any = None
     origin: tuple[Problem, Method] | None = dataclasses.field(default=None, repr=False)
     options: Options | None = dataclasses.field(default=None, repr=False)
+
+    @property
+    def separable(self) -> Array:
+        """Whether the run proved that the data is separable, so that there is no minimiser."""
+        return self.cause == Cause.SEPARABLE.value
 
     @property
     def message(self) -> str:

@@ -16,7 +16,7 @@ from jax import Array
 from jaxgd import trees
 from jaxgd.problems.training import Training
 from jaxgd.solver.run import Iterate, Run
-from jaxgd.status import Status
+from jaxgd.status import Cause, Status
 from jaxgd.trees import Params
 
 DIVERGENCE = 1e6
@@ -276,6 +276,11 @@ class Termination:
         moves = (status >= 0) | _may_anchor(at.steps)
         anchor = trees.where(moves, (point.x, at.steps), (before.anchor, before.anchor_step))
         return verdict._replace(anchor=anchor[0], anchor_step=anchor[1])
+
+    def cause(self, at: Iterate, verdict: Verdict) -> Array:
+        """The `Cause` of a run that has ended."""
+        separable = False if verdict.separable is None else verdict.separable
+        return jnp.where(separable, jnp.int32(Cause.SEPARABLE), jnp.int32(Cause.UNKNOWN))
 
     def _divergent_norm(self, verdict: Verdict, high: Array) -> Array:
         return DIVERGENCE * verdict.first.grad_norm
