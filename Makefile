@@ -28,7 +28,8 @@ api: $(VENV)/installed-docs
 # It installs nothing: PYTHON must have JAX's GPU build, pytest and the peers.
 gpu-check:
 	$(PYTHON) -c "import jax; jax.devices('gpu')"
-	$(PYTHON) -m pytest -q -m gpu tests/test_gpu.py
+	$(PYTHON) -m pytest -q -m gpu tests/test_gpu.py tests/test_kernel.py
+	$(PYTHON) -m benchmarks gpu
 	$(PYTHON) -m benchmarks accelerator
 
 $(VENV)/installed: pyproject.toml

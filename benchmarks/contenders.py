@@ -132,7 +132,7 @@ def _undecided(norm: jax.Array, start: jax.Array) -> jax.Array:
     return (norm > _tol() * start) & (norm < 1e6 * start)
 
 
-def _optax(
+def optax_loop(
     function: Function, x0: jax.Array, optimizer: Any, start: jax.Array, budget: int
 ) -> Answer:
     def step(carry: Any) -> Any:
@@ -192,10 +192,10 @@ BY_HAND = "optax, diagonalised by hand"
 
 CONTENDERS = {
     "jaxgd": with_jaxgd,
-    "optax": _peer(_optax),
+    "optax": _peer(optax_loop),
     "optimistix": _peer(_optimistix),
     "jaxopt": _peer(_jaxopt),
-    BY_HAND: _peer(_optax, _diagonalised),
+    BY_HAND: _peer(optax_loop, _diagonalised),
 }
 
 

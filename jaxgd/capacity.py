@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
@@ -63,11 +63,19 @@ def cores() -> int:
 
 
 @functools.cache
-def thread_pool(workers: int) -> ThreadPoolExecutor:
-    """NumPy, XLA's compiler and compiled code all let go of Python's lock."""
-    return ThreadPoolExecutor(workers, "jaxgd")
+def thread_pool(workers: int, purpose: str = "calls") -> ThreadPoolExecutor:
+    """NumPy, XLA's compiler and compiled code all let go of Python's lock.
+
+    Each purpose has its own threads, so that those of one may wait for those of another.
+    """
+    return ThreadPoolExecutor(workers, f"jaxgd {purpose}")
+
+
+def in_background(fn: Callable[[Any], T], items: Sequence[Any]) -> Iterator[T]:
+    """`fn` of each item, on a thread per core. The work goes on until the results are read."""
+    return (map if len(items) < 2 else thread_pool(cores(), "arrays").map)(fn, items)
 
 
 def in_parallel(fn: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
     """`fn` of each item, on a thread per core."""
-    return list((map if len(items) < 2 else thread_pool(cores()).map)(fn, items))
+    return list(in_background(fn, items))

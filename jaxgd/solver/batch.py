@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxgd import trees
+from jaxgd import kernel, trees
 from jaxgd.solver.run import Run
 
 _LONGEST_PAIRWISE_SUM = 128
@@ -32,6 +32,7 @@ class Layout(NamedTuple):
         stride: passes of a loop between two tests of its condition, which cost a GPU a round trip.
         compiler_options: for XLA.
         shares_problem: the runs of a tile have one problem, and so one matrix or one minibatch.
+        lanes: the threads that a GPU kernel gives to each run; 0 if the loop is XLA's.
     """
 
     run_axis: int | None = None
@@ -42,6 +43,7 @@ class Layout(NamedTuple):
     stride: int = 1
     compiler_options: tuple[tuple[str, Any], ...] = ()
     shares_problem: bool = False
+    lanes: int = 0
 
     @property
     def size(self) -> int:
@@ -113,10 +115,14 @@ class Batch:
         self.run, self.layout, self._axis = run, layout, layout.run_axis
         tables = [unzip((run.problem, run.metrics)), unzip(run.method)]
         self._assemblers = [assemble for _, assemble in tables]
+        self._rows = [
+            [kernel.Rows(column, index) for column in columns]
+            for (columns, _), index in zip(tables, rows, strict=True)
+        ]
         shared = layout.shares_problem, False
         taken = [
-            [self._take(column, index, is_shared) for column in columns]
-            for (columns, _), index, is_shared in zip(tables, rows, shared, strict=True)
+            [self._take(*column, is_shared) for column in columns]
+            for columns, is_shared in zip(self._rows, shared, strict=True)
         ]
         self._columns, self._axes = ([[pair[i] for pair in own] for own in taken] for i in (0, 1))
 
@@ -129,19 +135,34 @@ class Batch:
         own = column.at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False)
         return jnp.moveaxis(own, 0, axis), axis
 
+    def _own_run(self, values: list[Any]) -> Run:
+        """The run that has these values in the columns of the two tables."""
+        (problem, metrics), method = (
+            assemble(own) for assemble, own in zip(self._assemblers, values, strict=True)
+        )
+        return self.run._replace(problem=problem, metrics=metrics, method=method)
+
     def each(self, fn: Callable[..., Any], *args: Any) -> Any:
         """`fn(run, *args)` for every run."""
         if self._axis is None:
             return fn(self.run, *args)
 
         def one(values: list[Any], *args: Any) -> Any:
-            (problem, metrics), method = (
-                assemble(own) for assemble, own in zip(self._assemblers, values, strict=True)
-            )
-            return fn(self.run._replace(problem=problem, metrics=metrics, method=method), *args)
+            return fn(self._own_run(values), *args)
 
         in_axes = self._axes, *[self._axis] * len(args)
         return jax.vmap(one, in_axes, self._axis, axis_size=self.layout.width)(self._columns, *args)
+
+    def apart(self, fn: Callable[..., Any], *args: Any) -> Any:
+        """`fn(batch, *args)`. In a GPU kernel, each run is a batch of its own."""
+        layout = self.layout
+        if not layout.lanes:
+            return fn(self, *args)
+
+        def alone(values: list[Any], *args: Any) -> Any:
+            return fn(Batch(self._own_run(values), Layout(unroll=layout.unroll)), *args)
+
+        return kernel.map_runs(alone, layout.width, layout.lanes, self._rows, *args)
 
     def where(self, condition: Array, new: Any, old: Any) -> Any:
         """For every run, `new` if its condition holds and `old` if not."""

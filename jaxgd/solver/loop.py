@@ -1,5 +1,6 @@
 """The one loop behind `solve` and `sweep`: `init`, `advance` as often as needed, and `finalize`."""
 
+import contextlib
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxgd import capacity, checks, trees
+from jaxgd import capacity, checks, kernel, trees
 from jaxgd.solver import blocks, rate
 from jaxgd.solver.batch import Batch
 from jaxgd.solver.run import Iterate, Move, Run
@@ -70,6 +71,9 @@ class Request(NamedTuple):
 
 
 def init(batch: Batch) -> SolverState:
+    if batch.layout.lanes and batch.run.options.history is None:
+        return batch.apart(init)
+
     def start(run: Run) -> tuple[Iterate, Verdict, dict[str, Any]]:
         at, blank = run.init(cheap_gradient=batch.layout.unroll > 0 and not run.options.until)
         verdict = termination(run).init(at, blank)
@@ -90,11 +94,23 @@ def goes_on(status: Any, steps: Any, limit: Any) -> Any:
 def advance(batch: Batch, state: SolverState, request: Request) -> tuple[SolverState, Array | None]:
     """Take every run to its end or to a pause. If measuring, also return `rate.summarise`."""
     history, start, steps = batch.run.options.history, state.iterate, state.iterate.steps
+    if batch.layout.lanes and not history:
+        # A GPU kernel takes the whole loop if it can. If it cannot review, it takes the steps.
+        with contextlib.suppress(kernel.Unsupported):
+            return batch.apart(partial(advance, request=request), state)
     measuring = False if request.measuring is None else request.measuring
     pause = steps + jnp.minimum(request.limit - steps, request.span)
 
     def is_active(state: SolverState) -> Array:
         return goes_on(state.verdict.status, state.iterate.steps, pause)
+
+    def take_steps(
+        batch: Batch, state: SolverState, active: Array, stop: Array, pause: Array, window: Any
+    ) -> tuple[dict[str, Any], Array, Array | None]:
+        state, end = _unchecked_steps(batch, state, active, stop, pause)
+        state, activity, window = _checked_steps(batch, state, active, end, measuring, window)
+        changes = {"iterate": state.iterate, "last": state.last, "block": state.block}
+        return changes, activity, window
 
     def stretch(carry: tuple[SolverState, Array | None]) -> tuple[SolverState, Array | None]:
         state, window = carry
@@ -102,8 +118,9 @@ def advance(batch: Batch, state: SolverState, request: Request) -> tuple[SolverS
         review_at = batch.each(lambda run, steps: termination(run).next_review(steps), steps)
         record_at = _next_record(batch, state, active)
         stop = jnp.where(measuring, pause, jnp.minimum(review_at, record_at))
-        state, end = _unchecked_steps(batch, state, active, stop, pause)
-        state, activity, window = _checked_steps(batch, state, active, end, measuring, window)
+        bare = state._replace(records={})
+        changes, activity, window = batch.apart(take_steps, bare, active, stop, pause, window)
+        state = state._replace(**changes)
         arrived = active & (state.iterate.steps == record_at) & ~jnp.asarray(measuring)
         due = (activity >= _ALARMED) | (active & (state.iterate.steps >= review_at))
         if history and batch.run.is_training and {"value", "grad_norm"} & set(history.names):
@@ -211,7 +228,7 @@ def _take_step(batch: Batch, old: Iterate, activity: Array) -> tuple[Iterate, Mo
     move = batch.each(partial(Run.step, clock=clock), old)
     at = move.iterate
     # A single run needs no mask, unless the loop has its first gradient to find.
-    if batch.layout.run_axis is not None or old.trials is None:
+    if batch.layout.run_axis is not None or (old.trials is None and old.grad is not None):
         at = batch.where(going, at, old.unevaluated() if at.grad is None else old)
     if at.grad is None and old.grad is not None:
         at = batch.each(Run.evaluated, at)

@@ -7,7 +7,7 @@ Between two calls the host may hear an interrupt, save runs, or drop those that 
 import dataclasses
 import functools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -30,6 +30,7 @@ from jaxgd.theory.measurement import WINDOW
 SECONDS_A_CALL = 0.1
 _FIRST_SPAN = 4
 _RUNS_IN_A_TILE = 8
+_BYTES_TO_FETCH = 2**24  # the host rearranges this much sooner than a device compiles the code to
 _compiled = tracing.Cache(48)
 
 
@@ -89,7 +90,9 @@ class Programs:
             return lowered, lowered.out_info
 
         def compiled(lowered: Any) -> Any:
-            return capacity.thread_pool(4).submit(_compile, lowered, layout.compiler_options)
+            return capacity.thread_pool(4, "compilation").submit(
+                _compile, lowered, layout.compiler_options
+            )
 
         init, state = lower(_init, _together)
         advice = "use fewer unknowns, or record less"
@@ -110,8 +113,8 @@ class Programs:
         return _Executables(*sizes, **{name: future.result() for name, future in pending.items()})
 
     def _request(self, limit: int = 0, span: int = 0, measuring: bool = False) -> Request:
-        """On a diagonal problem the step compiles so fast that measuring has its own program."""
-        mode = None if self.layout.unroll else np.bool_(measuring)
+        """Where the step compiles fast, measuring has its own program."""
+        mode = None if self.layout.unroll or self.layout.lanes else np.bool_(measuring)
         return Request(np.int32(limit), np.int32(span), mode)
 
     def init(self, rows: Any = None) -> SolverState:
@@ -131,6 +134,25 @@ class Programs:
         if steps := int((after - before).max(axis=-1).sum(dtype=np.int64)):
             code.seconds_a_step = (time.perf_counter() - began) / steps * self.layout.devices
         return state, bool(going.any())
+
+    def regroup(
+        self, states: Sequence[SolverState], places: Sequence[np.ndarray]
+    ) -> Iterator[SolverState]:
+        """A state for each array of `places`, which number the runs of all `states` in turn."""
+        layout = self.layout
+        if self._devices[0].platform == "cpu" or len(states) * self.state_bytes < _BYTES_TO_FETCH:
+            by_run = (jax.tree.map(layout.by_run, state) for state in jax.device_get(states))
+            joined = jax.tree.map(lambda *leaves: np.concatenate(leaves), *by_run)
+            for own in places:
+                yield jax.tree.map(lambda leaf, own=own: layout.tiled(leaf[own]), joined)
+            return
+        split = _sharding(self._devices, PartitionSpec("devices"))
+        for own in places:
+            sources, within = np.divmod(own.astype(np.int32), layout.size)
+            state = states[int(sources[0])]
+            for source in np.unique(sources).tolist():
+                state = _merge(layout, state, states[source], within, sources == source)
+            yield jax.device_put(state, split)
 
     def solution(self, rows: Any, state: SolverState, wanted: Any = True) -> Solution:
         """The results of the `wanted` runs, which must have ended. The state can still go on."""
@@ -163,6 +185,17 @@ class Programs:
 def on_host_if_cpu(tree: Any, device: Any) -> Any:
     """NumPy can rearrange a CPU's arrays with no copy to make first and nothing to compile."""
     return jax.tree.map(np.asarray, tree) if device.platform == "cpu" else tree
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _merge(layout: Layout, state: Any, source: Any, places: Array, taken: Array) -> Any:
+    """The state, but where `taken` with the runs that have these `places` in the source."""
+
+    def merge(old: Array, new: Array) -> Array:
+        old, new = layout.by_run(old), layout.by_run(new)[places]
+        return layout.tiled(jnp.where(taken.reshape(-1, *[1] * (old.ndim - 1)), new, old))
+
+    return jax.tree.map(merge, state, source)
 
 
 def _positions(state: SolverState, limit: int) -> tuple[np.ndarray, np.ndarray]:
@@ -243,7 +276,7 @@ def _program(
             program, mesh=mesh, in_specs=specs, out_specs=split, check_vma=False
         )
     # A state's memory is reused, unless the loop also measures, which must leave it as it is.
-    donated = (2,) if over_tiles is _in_place and layout.unroll else ()
+    donated = (2,) if over_tiles is _in_place and layout.unroll and not layout.lanes else ()
     shardings = tuple(_sharding(devices, spec) for spec in specs)
     return jax.jit(
         program, in_shardings=shardings, out_shardings=shardings[1], donate_argnums=donated
@@ -305,7 +338,7 @@ def run_from_host(run: Run, device: Any) -> Solution:
 
 
 def _measure(batch: Batch, state: SolverState) -> rate.Measured:
-    return rate.measure(batch, state.iterate, state.verdict, state.snapshot)
+    return batch.apart(rate.measure, state.iterate, state.verdict, state.snapshot)
 
 
 @tracing.jit

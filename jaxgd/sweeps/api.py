@@ -53,6 +53,7 @@ def sweep(
     keep_params: bool = False,
     rotate: bool = True,
     device: Any = None,
+    kernel: bool = True,
     checkpoint: str | os.PathLike[str] | None = None,
     progress: bool = True,
 ) -> xr.Dataset:
@@ -69,6 +70,8 @@ def sweep(
         rotate: run a quadratic in its eigenbasis when the method cannot tell the difference.
         device: "cpu", "gpu" or "tpu" for all such devices, on all hosts; by default those of
             JAX's default kind. A `jax.Device` or a list of them keeps the sweep to those.
+        kernel: on a GPU, take the steps of small problems in one kernel. If false, or where the
+            kernel cannot, XLA's loop takes them. The result's attribute `loop` says which did.
         checkpoint: a folder in which runs are saved as they finish. The same call resumes.
         progress: show a bar when a sweep takes long, on a terminal or in a notebook.
 
@@ -113,9 +116,10 @@ def sweep(
         if checkpoint is not None:
             saved = Checkpoint(checkpoint, described, made_by, locks=host.rank == 0)
             stack.enter_context(saved.opened())
-        sweeper = Sweeper(problems, methods, options, rotate, host, saved, results, report)
+        sweeper = Sweeper(problems, methods, options, rotate, kernel, host, saved, results, report)
         attrs = {"method": ", ".join(sweeper.fill_results()), "rotate": int(rotate)}
-    places = {"devices": len(host.devices), "hosts": host.size}
+    loop = ", ".join(sorted(sweeper.loops))
+    places = {"devices": len(host.devices), "hosts": host.size, "loop": loop}
     return results.dataset(attrs | stopping_rules(options) | made_by | places)
 
 

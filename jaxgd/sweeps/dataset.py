@@ -12,12 +12,13 @@ import optax
 import xarray as xr
 
 import jaxgd
+from jaxgd import capacity
 from jaxgd.methods.base import Recurrence
 from jaxgd.problems.base import Modes
 from jaxgd.solver.options import BUILT_IN_METRICS, Options
 from jaxgd.solver.solution import Solution
 from jaxgd.status import Status
-from jaxgd.sweeps.grid import Grid
+from jaxgd.sweeps.grid import Grid, as_slice
 
 FORMAT_VERSION = 1
 _SHOWN_FIRST = ("steps", "status", "value", "grad_norm", "rate")
@@ -41,6 +42,7 @@ _OWN_NAMES = (
     "unknown",
     "iteration",
 )
+_CELLS_FOR_THREADS = 2**15
 
 Piece: TypeAlias = dict[str, Any]
 """Some runs' results: their "cells", then "end/<name>" and "history/<name>" with a row each."""
@@ -110,11 +112,14 @@ class Results:
         self,
         name: str,
         axes: Sequence[str],
-        cells: np.ndarray,
+        cells: Any,
         values: Any,
         inner: Sequence[str] = (),
     ) -> None:
-        """Store one value for each of `cells`, in a variable that varies along `axes` only."""
+        """Store one value for each of `cells`, in a variable that varies along `axes` only.
+
+        If those are all the axes, `cells` may be a slice.
+        """
         if name not in self._variables:
             axes = [axis for axis in self._grid.axes if axis in axes]
             inner = [*inner, *(f"{name}_dim{i}" for i in range(values.ndim - 1 - len(inner)))]
@@ -136,16 +141,20 @@ class Results:
         variable.values[place] = values
 
     def put_piece(self, piece: Piece) -> None:
-        cells = piece["cells"].astype(np.intp)  # once, or NumPy would for every variable
-        for key, values in piece.items():
-            kind, _, name = key.partition("/")
-            inner = []
-            if kind == "history":
+        cells, keys = as_slice(piece["cells"]), [key for key in piece if key != "cells"]
+        for key in keys:
+            self._stored_as[key] = key.removeprefix("end/").replace("history/", "history_")
+
+        def put(key: str) -> None:
+            values, inner = piece[key], []
+            if key.startswith("history/"):
+                name = key.removeprefix("history/")
                 inner = ["iteration", *(f"{name}_dim{i}" for i in range(values.ndim - 2))]
-                name = f"history_{name}"
-            if kind != "cells":
-                self.put(name, list(self._grid.axes), cells, values, inner)
-                self._stored_as[key] = name
+            self.put(self._stored_as[key], list(self._grid.axes), cells, values, inner)
+
+        list(
+            (map if len(piece["cells"]) < _CELLS_FOR_THREADS else capacity.in_background)(put, keys)
+        )
 
     def piece(self, cells: np.ndarray) -> Piece:
         rows = {key: self._variables[name].values[cells] for key, name in self._stored_as.items()}
@@ -159,7 +168,9 @@ class Results:
             coords["iteration"] = np.arange(options.records) * options.history.every
         variables: dict[str, Any] = {}
         first = [name for name in (*_SHOWN_FIRST, "predicted_rate") if name in self._variables]
-        for name in dict.fromkeys([*first, *self._variables]):
+        stored = self._stored_as.values()  # threads make these variables, in any order
+        theory = [name for name in self._variables if name not in stored]
+        for name in dict.fromkeys([*first, *theory, *stored]):
             v = self._variables[name]
             shape = (*grid.shape(v.axes), *v.values.shape[1:])
             variables[name] = (v.axes + v.inner, v.values.reshape(shape))

@@ -18,7 +18,7 @@ from jaxgd import capacity
 from jaxgd.solver.loop import NEVER, SolverState
 from jaxgd.solver.programs import Programs
 from jaxgd.solver.solution import Solution
-from jaxgd.sweeps.grid import Runs
+from jaxgd.sweeps.grid import Runs, as_slice
 
 SECONDS_BETWEEN_SAVES = 2.0
 _FIRST_ROUND = 64
@@ -57,8 +57,10 @@ class Executor:
     def run(self, runs: Runs, is_sorted: bool) -> None:
         """Neighbours in `runs` share a tile. `is_sorted` says that they end at about one step."""
         layout = self._layout
-        chunks = [Chunk(own) for own, _ in self._into_chunks(runs, np.arange(runs.cells.size))]
-        can_pack = layout.width > 1 and runs.cells.size > self._workers * layout.width
+        chunks = list(map(Chunk, self._cut(runs)))
+        # In a kernel, runs that have ended make room for others by themselves.
+        can_pack = layout.width > 1 and not layout.lanes
+        can_pack &= runs.cells.size > self._workers * layout.width
         if not self._saving and (is_sorted or not can_pack):
             self._map(lambda chunk: self._advance(chunk, NEVER), chunks)
             return
@@ -100,8 +102,8 @@ class Executor:
         layout, ended = self._layout, self._ended(chunk)
         if ended.any():
             solution = self._programs.solution(self._rows(chunk), chunk.state, layout.tiled(ended))
-            chosen: Any = slice(None) if ended.all() else ended
-            solution = jax.tree.map(lambda a: layout.by_run(np.asarray(a))[chosen], solution)
+            chosen = slice(None) if ended.all() else as_slice(np.flatnonzero(ended))
+            solution = jax.tree.map(lambda a: layout.by_run(a)[chosen], jax.device_get(solution))
             with self._turn:
                 self._deliver(chunk.runs.select(chosen), solution)
         cells = np.where(ended, _VACANT, chunk.runs.cells)
@@ -117,13 +119,24 @@ class Executor:
         )
 
     def _rows(self, chunk: Chunk) -> tuple[np.ndarray, ...]:
-        return tuple(self._layout.tiled(rows.astype(np.int32)) for rows in chunk.runs[1:])
+        return tuple(
+            self._layout.tiled(rows.astype(np.int32, copy=False)) for rows in chunk.runs[1:]
+        )
 
     def _with_state(self, runs: Runs, state: SolverState) -> Chunk:
         """Padding counts as ended, so that a tile of nothing else takes no time."""
         if (vacant := self._layout.tiled(runs.cells == _VACANT)).any():
             state = state.with_status(np.where(vacant, np.int32(0), state.verdict.status))
         return Chunk(runs, state)
+
+    def _cut(self, runs: Runs) -> Iterator[Runs]:
+        """The runs for each chunk. Where their order can stay as it is, nothing is copied."""
+        layout, count = self._layout, runs.cells.size
+        whole = 0 if layout.shares_problem or layout.devices > 1 else count - count % layout.size
+        for first in range(0, whole, layout.size):
+            yield runs.select(slice(first, first + layout.size))
+        if whole < count:
+            yield from (own for own, _ in self._into_chunks(runs, np.arange(whole, count)))
 
     def _into_chunks(self, runs: Runs, chosen: np.ndarray) -> Iterator[tuple[Runs, np.ndarray]]:
         """The chosen runs for each chunk, and the places in `runs` that they come from."""
@@ -143,17 +156,10 @@ class Executor:
         """The chosen runs of all chunks, in as few new ones as hold them."""
         if not chosen.any():
             return []
-        layout = self._layout
-
-        def joined(*leaves: Any) -> np.ndarray:
-            return np.concatenate([layout.by_run(np.asarray(leaf)) for leaf in leaves])
-
         runs = Runs(*map(np.concatenate, zip(*(chunk.runs for chunk in chunks), strict=True)))
-        states = jax.tree.map(joined, *(chunk.state for chunk in chunks))
-        return [
-            self._with_state(own, jax.tree.map(lambda a, at=at: layout.tiled(a[at]), states))
-            for own, at in self._into_chunks(runs, np.flatnonzero(chosen))
-        ]
+        new, places = zip(*self._into_chunks(runs, np.flatnonzero(chosen)), strict=True)
+        states = self._programs.regroup([chunk.state for chunk in chunks], places)
+        return list(map(self._with_state, new, states))
 
     def _map(self, fn: Callable[[Chunk], Chunk | None], chunks: Sequence[Chunk]) -> list[Chunk]:
         """The chunks that are left after `fn`. This thread only waits, so it hears Ctrl-C."""

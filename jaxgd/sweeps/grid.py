@@ -38,6 +38,14 @@ class Runs(NamedTuple):
         return runs.select(runs.method_rows >= 0)
 
 
+def as_slice(indices: np.ndarray) -> slice | np.ndarray:
+    """Indices that are consecutive as a slice, which selects and stores far faster."""
+    is_run = len(indices) and indices[-1] - indices[0] == len(indices) - 1
+    if is_run and (indices[1:] > indices[:-1]).all():
+        return slice(indices[0], indices[-1] + 1)
+    return indices.astype(np.intp, copy=False)  # once, or NumPy would at every use
+
+
 def require_room(cells: int, bytes_each: int = 0) -> None:
     """Refuse a sweep whose results cannot fit on the host."""
     advice = "use a smaller grid, or keep less of each run (history, metrics, keep_params)"
@@ -119,19 +127,16 @@ class Grid:
 
     def cells_by(self, names: Sequence[str]) -> np.ndarray:
         """All cells, with a row for each position in the smaller grid of these axes."""
-        order = list(self.axes)
-        cells = np.arange(self.size, dtype=self._index).reshape(self.shape(order))
-        cells = np.moveaxis(cells, [order.index(name) for name in names], range(len(names)))
-        return cells.reshape(self.count(names), -1)
+        return self.positions_by(names, list(self.axes))
 
-    def positions(self, names: Sequence[str]) -> np.ndarray:
-        """The `position` of every cell."""
-        rest = [name for name in self.axes if name not in names]
-        positions = np.arange(self.count(names), dtype=self._index).repeat(self.count(rest))
-        order = [*names, *rest]
-        return (
-            positions.reshape(self.shape(order)).transpose([*map(order.index, self.axes)]).ravel()
-        )
+    def positions_by(self, names: Sequence[str], others: Sequence[str]) -> np.ndarray:
+        """For each of `cells_by(names)`, its `position` in the smaller grid of the `others`."""
+        order = [*names, *(name for name in self.axes if name not in names)]
+        rest = [name for name in order if name not in others]
+        positions = np.arange(self.count(others), dtype=self._index)
+        positions = positions.reshape(self.shape(others) + (1,) * len(rest))
+        positions = positions.transpose([*map([*others, *rest].index, order)])
+        return np.broadcast_to(positions, self.shape(order)).reshape(self.count(names), -1)
 
     def first_cells(self, names: Sequence[str], positions: np.ndarray) -> np.ndarray:
         """The first cell at each of these positions in the smaller grid of these axes."""

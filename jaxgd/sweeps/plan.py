@@ -1,17 +1,20 @@
 """How runs are cut into tiles for a device. Every device runs the same loop."""
 
+import logging
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jaxgd import capacity, tracing, trees
+from jaxgd import capacity, kernel, tracing, trees
 from jaxgd.problems.base import Problem
 from jaxgd.solver.batch import Layout, row_shapes, unzip
 from jaxgd.solver.programs import Programs
 from jaxgd.solver.run import Run
+from jaxgd.solver.staging import untraced_code
 from jaxgd.tracing.jaxprs import arrays_made
 
 _CPU_OPTIONS = (
@@ -32,7 +35,12 @@ _ACCELERATOR_TILE_BYTES = 2**30  # of state; a wider tile is no faster per run
 _LONG_STEP_BYTES = 2**28  # a step that makes this much outlasts a round trip to the host
 _RUNS_TO_SHARE_DATA = 32
 _HALF_A_WARP = 16
-_evaluations = tracing.Cache(64)
+_KERNEL_TILE_BYTES, _KERNEL_RUNS = 2**31, 2**18
+_LANES = (1, 2, 4, 8, 16, 32)
+# A thread has 255 registers, and a step needs some for itself. What is spilled is read from cache.
+_REGISTERS, _REGISTERS_WITH_SPILLS = 200, 600
+_evaluations, _kernels = tracing.Cache(64), tracing.Cache(64)
+_logger = logging.getLogger(__name__)
 
 
 class Workload(NamedTuple):
@@ -48,6 +56,7 @@ class Workload(NamedTuple):
         problems: how many different ones the runs have.
         own_data: each of those has far more data than unknowns.
         draws: each step draws random numbers, which runs with the same seed can share.
+        lanes: the threads that each needs in a GPU kernel; 0 for XLA's loop.
     """
 
     runs: int
@@ -61,6 +70,7 @@ class Workload(NamedTuple):
     problems: int = 1
     own_data: bool = False
     draws: bool = False
+    lanes: int = 0
 
 
 class Plan(NamedTuple):
@@ -106,6 +116,8 @@ def _arrays_of_one_value(problem: Problem) -> list[Any]:
 
 def make_plan(platform: str, devices: int, work: Workload, widest: int) -> Plan:
     """The plan for tiles of at most `widest` runs."""
+    if work.lanes:
+        return _for_kernel(devices, work, widest)
     layout, workers = (
         _for_cpu(devices, work) if platform == "cpu" else _for_accelerator(platform, devices, work)
     )
@@ -121,12 +133,52 @@ def make_plan(platform: str, devices: int, work: Workload, widest: int) -> Plan:
     return Plan(layout._replace(width=width, devices=min(devices, tiles)), workers)
 
 
-def compile_plan(run: Run, runs: int, devices: Sequence[Any]) -> tuple[Programs, int]:
-    """The programs for the widest tiles that fit, and the number of threads to call them.
+def compile_plan(
+    run: Run, runs: int, devices: Sequence[Any], allow_kernel: bool
+) -> tuple[Programs, int]:
+    """The programs for these runs, and the number of threads to call them."""
+    work = workload(run, runs)
+    if allow_kernel and kernel.runs_on(devices[0]) and not run.is_training:
+        numbers, skeleton = trees.split(run)
+        key = skeleton, *map(jax.typeof, numbers), runs, *devices, untraced_code(run)
+        if lanes := _kernels.get(key, lambda: _try_kernel(run, work, devices)):
+            work = work._replace(lanes=lanes)
+    return _widest_that_fits(run, work, devices)
 
-    The first width is a hopeful guess. The compiler then says how much memory it really takes.
-    """
-    work, device = workload(run, runs), devices[0]
+
+def _try_kernel(run: Run, work: Workload, devices: Sequence[Any]) -> int:
+    """The lanes of a kernel that has compiled and launched, or else 0."""
+    try:
+        work = work._replace(lanes=_lanes(row_shapes(run)))
+        programs = _widest_that_fits(run, work, devices)[0]
+        jax.block_until_ready(programs.init((np.zeros(programs.layout.shape, np.int32),) * 2))
+    except Exception as error:  # if the fault is the run's own, XLA's loop will raise it again
+        _logger.info("XLA's loop runs in place of the GPU kernel: %r", error)
+        return 0
+    return work.lanes
+
+
+def _lanes(run: Run) -> int:
+    """The fewest threads whose registers hold what a step reads."""
+    numbers, skeleton = trees.split(run)
+
+    def read_by_a_step(numbers: list[Any]) -> Any:
+        run = skeleton.fill(numbers)
+        data = trees.split((run.problem, run.method))[0]
+        # x is left out, since the problem's start stands for it.
+        return data, run.init()[0]._replace(x=None)
+
+    arrays = jax.eval_shape(read_by_a_step, numbers)
+    for most in (_REGISTERS, _REGISTERS_WITH_SPILLS):
+        for lanes in _LANES:
+            if kernel.registers(arrays, lanes) <= most:
+                return lanes
+    raise kernel.Unsupported("so much state or data for a run")
+
+
+def _widest_that_fits(run: Run, work: Workload, devices: Sequence[Any]) -> tuple[Programs, int]:
+    """The first width is a hopeful guess. The compiler then says how much memory it takes."""
+    runs, device = work.runs, devices[0]
     free = (
         capacity.free_bytes(device)
         if runs * (work.state_bytes + work.step_bytes) > 2**24
@@ -175,6 +227,14 @@ def _for_cpu(devices: int, work: Workload) -> Plan:
     options += _BUSY_CORES_OPTIONS * (work.runs > width * (workers * devices - 1))
     unroll = (4 if work.geometric else 1) * work.diagonal
     return Plan(Layout(run_axis, width, _power_of_two(tiles), 1, unroll, 1, options), workers)
+
+
+def _for_kernel(devices: int, work: Workload, widest: int) -> Plan:
+    """The host stores one chunk's results while the device works on the next."""
+    width = min(_power_of_two(_KERNEL_TILE_BYTES / work.state_bytes), _KERNEL_RUNS, widest)
+    width = min(width, math.ceil(work.runs / devices))
+    devices = min(devices, math.ceil(work.runs / width))
+    return Plan(Layout(-1, width, 1, devices, int(work.diagonal), lanes=work.lanes), 3)
 
 
 def _for_accelerator(platform: str, devices: int, work: Workload) -> Plan:

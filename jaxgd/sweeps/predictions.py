@@ -1,5 +1,6 @@
 """Theory's part in a sweep: it records what to expect, and decides the order of the runs."""
 
+from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -20,7 +21,7 @@ from jaxgd.sweeps.dataset import (
     SHAPES_VARIABLE,
     Results,
 )
-from jaxgd.sweeps.grid import Runs
+from jaxgd.sweeps.grid import Runs, as_slice
 from jaxgd.theory.linearization import recurrence_or_nan
 from jaxgd.theory.rates import roots
 from jaxgd.theory.spectra import modes_under
@@ -65,6 +66,8 @@ def _recurrence(family: Family, like: Params) -> Recurrence | None:
 
 
 class Predictor:
+    """`sorts` asks for the lengths of runs. If not, rates are predicted while the runs go on."""
+
     def __init__(
         self,
         problems: Builder,
@@ -72,7 +75,9 @@ class Predictor:
         families: list[Family],
         options: Options,
         results: Results,
+        sorts: bool,
     ) -> None:
+        self._sorts, self._pending = sorts, list[Iterator[None]]()
         self._options, self._put, self._grid = options, results.put, problems.grid
         predictable = [family.example for family in families if family.example.has_linear_rate]
         plain = [method.preconditioner() is None for method in predictable]
@@ -90,7 +95,7 @@ class Predictor:
         family: Family,
         basis: Eigenbasis | None,
     ) -> np.ndarray | None:
-        """Record what theory says of the runs; return their rough lengths, if it says anything."""
+        """Record what theory says of the runs; return their rough lengths, if there are any."""
         recurrence = _recurrence(family, example.start) if example.is_quadratic else None
         if recurrence is None:
             return None
@@ -105,6 +110,11 @@ class Predictor:
         self._record_modes(runs, (*modes, shapes))
         return self._record_rates(runs, _extremes(modes), recurrence, modes.epsilon[0])
 
+    def wait(self) -> None:
+        """Until all predictions are recorded."""
+        while self._pending:
+            list(self._pending.pop())
+
     def _record_methods(self, family: Family, recurrence: Recurrence) -> None:
         cells = self._grid.first_cells(self._method_axes, family.positions)
         for name, values in zip(RECURRENCE_VARIABLES, recurrence, strict=True):
@@ -113,7 +123,8 @@ class Predictor:
             self._put(DERIVED_VARIABLE, self._method_axes, cells, ~np.isnan(recurrence.gain))
 
     def _record_modes(self, runs: Runs, variables: tuple[Any, ...]) -> None:
-        firsts = runs.select(np.flatnonzero(np.diff(runs.problem_rows, prepend=-1)))
+        rows = runs.problem_rows  # they are in order
+        firsts = runs.select(np.searchsorted(rows, np.arange(rows[-1] + 1, dtype=rows.dtype)))
         for name, values in zip((*MODE_VARIABLES, SHAPES_VARIABLE), variables, strict=True):
             if values is not None:
                 inner = ["unknown", "mode"][3 - values.ndim :]
@@ -121,23 +132,30 @@ class Predictor:
 
     def _record_rates(
         self, runs: Runs, ends: "_Extremes", recurrence: Recurrence, eps: float
-    ) -> np.ndarray:
-        lengths, axes = np.empty(runs.cells.size, np.float32), list(self._grid.axes)
+    ) -> np.ndarray | None:
+        lengths = np.empty(runs.cells.size, np.float32) if self._sorts else None
+        axes, budget = list(self._grid.axes), np.float32(self._options.max_steps)
         # A run of fixed length still halts once, where its steps fade into rounding.
         tol = float(self._options.tol or (1e-8 if eps < 1e-10 else 1e-3))
 
         def predict(first: int) -> None:
             part = slice(first, first + _RUNS_AT_A_TIME)
-            cells, problem_rows, method_rows = (rows[part].astype(np.intp) for rows in runs)
+            problem_rows, method_rows = (rows[part].astype(np.intp) for rows in runs[1:])
             own = Recurrence(*(column.take(method_rows) for column in recurrence))
-            rate, length = _predict(ends, problem_rows, own, tol)
-            np.minimum(length, np.float32(self._options.max_steps), out=lengths[part])
-            if self._options.fixed_length:  # those that diverge end first
-                lengths[part] += np.float32(self._options.max_steps) * (rate < 1)
-            self._put("predicted_rate", axes, cells, rate)
+            factors = roots(own, ends.eigenvalues.take(problem_rows, axis=1)).larger
+            rate = np.maximum(*factors)
+            self._put("predicted_rate", axes, as_slice(runs.cells[part]), rate)
+            if lengths is not None:
+                share = ends.log_share.take(problem_rows, axis=1)
+                np.minimum(_rough_length(factors, share, tol), budget, out=lengths[part])
+                if self._options.fixed_length:  # those that diverge end first
+                    lengths[part] += budget * (rate < 1)
 
         self._put("predicted_rate", axes, runs.cells[:0], np.empty(0))  # before threads share it
-        capacity.in_parallel(predict, range(0, runs.cells.size, _RUNS_AT_A_TIME))
+        parts = range(0, runs.cells.size, _RUNS_AT_A_TIME)
+        self._pending.append(capacity.in_background(predict, parts))
+        if self._sorts:
+            self.wait()
         return lengths
 
 
@@ -165,16 +183,12 @@ def _extremes(modes: Modes) -> _Extremes:
 
 
 @np.errstate(all="ignore")
-def _predict(
-    ends: _Extremes, problem_rows: np.ndarray, recurrence: Recurrence, tol: float
-) -> tuple[np.ndarray, np.ndarray]:
-    """Each run's asymptotic rate, and a rough number of steps that is good for sorting."""
-    eigenvalues, share = (rows.take(problem_rows, axis=1) for rows in ends)
-    factors = roots(recurrence, eigenvalues).larger
-    rate, decay = np.maximum(*factors), np.log(factors.astype(np.float32))
+def _rough_length(factors: np.ndarray, share: np.ndarray, tol: float) -> np.ndarray:
+    """A number of steps that is good for sorting, from the factors of each run's `_Extremes`."""
+    decay = np.log(factors.astype(np.float32))
     shrinking = np.maximum(*((np.log(np.float32(tol)) - share) / np.minimum(decay, -1e-9)))
     growing = np.minimum(*((np.log(np.float32(DIVERGENCE)) - share) / np.maximum(decay, 1e-9)))
-    return rate, np.fmax(np.where(rate < 1, shrinking, growing), 0)
+    return np.fmax(np.where(np.maximum(*factors) < 1, shrinking, growing), 0)
 
 
 def longest_first(lengths: np.ndarray) -> np.ndarray:

@@ -20,7 +20,7 @@ from jaxgd.sweeps.builders import Builder, Family, Table, map_rows, on_host
 from jaxgd.sweeps.checkpoint import PROBE_STEPS, Checkpoint, Identity
 from jaxgd.sweeps.dataset import Piece, Results, as_piece
 from jaxgd.sweeps.execute import Executor
-from jaxgd.sweeps.grid import Runs, require_room
+from jaxgd.sweeps.grid import Runs, as_slice, require_room
 from jaxgd.sweeps.hosts import Host
 from jaxgd.sweeps.plan import compile_plan
 from jaxgd.sweeps.predictions import Predictor, longest_first
@@ -43,28 +43,43 @@ class _Group(NamedTuple):
 
 @dataclasses.dataclass
 class Sweeper:
-    """One call of `sweep`. `report` is told each number of runs that are done."""
+    """One call of `sweep`.
+
+    Attributes:
+        kernel: a GPU kernel may take the steps.
+        report: is told each number of runs that are done.
+        loops: the names of those that have run, "kernel" or "xla".
+    """
 
     problems: Builder
     methods: Builder
     options: Options
     rotate: bool
+    kernel: bool
     host: Host
     checkpoint: Checkpoint | None
     results: Results
     report: Callable[[int], None]
+    loops: set[str] = dataclasses.field(default_factory=set)
 
     def fill_results(self) -> list[str]:
         """Run every cell, on every host. Returns the names of the methods."""
         grid, families = self.problems.grid, list(self.methods.families())
-        predictor = Predictor(self.problems, self.methods, families, self.options, self.results)
+        # An accelerator drops the runs that have ended, which is cheaper than sorting them here.
+        sorts = self.host.devices[0].platform == "cpu"
+        predictor = Predictor(
+            self.problems, self.methods, families, self.options, self.results, sorts
+        )
         rotates = self.rotate and any(f.example.rotation_equivariant for f in families)
         cells_by_problem = grid.cells_by(self.problems.axes)
-        method_positions = grid.positions(self.methods.axes)
+        methods_by_problem = grid.positions_by(self.problems.axes, self.methods.axes)
         for example, table in self._problem_tables():
-            cells = cells_by_problem[table.positions]
-            rows = np.arange(len(cells), dtype=cells.dtype).repeat(cells.shape[1])
-            runs = Runs(cells.ravel(), rows, method_positions.take(cells.ravel()))
+            cells, methods = (
+                by_problem[as_slice(table.positions)]
+                for by_problem in (cells_by_problem, methods_by_problem)
+            )
+            rows = np.broadcast_to(np.arange(len(cells), dtype=cells.dtype)[:, None], cells.shape)
+            runs = Runs(cells.ravel(), rows.ravel(), methods.ravel())
             problems, metrics, basis = Table(table.positions, table.tree[0]), table.tree[1], None
             if example.is_quadratic and (rotates or predictor.needs_basis):
                 basis = map_rows(lambda problem: problem.eigenbasis(), problems.tree)
@@ -77,6 +92,7 @@ class Sweeper:
                     self._run_family(
                         family, own, lengths is not None, problems.tree, metrics, basis
                     )
+        predictor.wait()
         if self.host.size > 1:
             mine = self.results.piece(np.flatnonzero(self.host.owns(np.arange(grid.size))))
             for piece in self.host.exchange(mine):
@@ -136,7 +152,7 @@ class Sweeper:
             for piece in pieces:
                 self.results.put_piece(piece)
             wanted &= ~np.isin(cells, np.concatenate([cells[:0], *(p["cells"] for p in pieces)]))
-        self.report(cells.size - int(wanted.sum()))
+        self.report(cells.size - int(np.count_nonzero(wanted)))
 
         def deliver(runs: Runs, solution: Solution) -> None:
             self.results.put_piece(piece := as_piece(runs.cells, solution))
@@ -185,7 +201,8 @@ class Sweeper:
         if wanted.any():
             # The plan is for the whole share, so a resumed sweep rounds as the first try did.
             share = math.ceil(wanted.size / self.host.size)
-            programs, workers = compile_plan(group.run, share, self.host.devices)
+            programs, workers = compile_plan(group.run, share, self.host.devices, self.kernel)
+            self.loops.add("kernel" if programs.layout.lanes else "xla")
             require_room(self.problems.grid.size, programs.result_bytes)
             runs = group.runs if wanted.all() else group.runs.select(wanted)
             Executor(programs, workers, rotated_back, saving).run(runs, group.is_sorted)

@@ -1,0 +1,246 @@
+"""The GPU kernel, held to XLA. Without a GPU its code is emulated, and lowered for CUDA."""
+
+import logging
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+import xarray as xr
+from jax import lax
+from numpy.testing import assert_allclose, assert_array_equal
+
+import jaxgd
+from jaxgd import History, Status, conditioned_quadratic, gd, heavy_ball, kernel, sweep, tracing
+from jaxgd.kernel import arithmetic, mapping
+from jaxgd.solver import programs
+from jaxgd.sweeps import plan
+from tests import emulation
+from tests.test_contract import METHODS, START, loss
+
+pytestmark = pytest.mark.gpu
+ON_A_CARD = kernel.runs_on(jax.devices()[0])
+LAUNCH = mapping._launch
+
+
+@pytest.fixture(autouse=True)
+def card(monkeypatch):
+    monkeypatch.setattr(plan, "_kernels", tracing.Cache(8))
+    if not ON_A_CARD:
+        monkeypatch.setattr(kernel, "runs_on", lambda device: True)
+        monkeypatch.setattr(mapping, "_launch", emulation.launch)
+
+
+def both_ways(fn, lanes, *args):
+    """`fn` of each run, by the kernel and by XLA. The runs lie along the last axis."""
+    found = jax.jit(lambda *args: kernel.map_runs(fn, args[0].shape[-1], lanes, *args))(*args)
+    return jax.device_get((found, jax.jit(jax.vmap(fn, -1, -1))(*args)))
+
+
+def on_floats(a, b):
+    unary = [name for name in arithmetic.FUNCTIONS if name != "atan2"]
+    unary += ["abs", "sign", "neg", "square", "logistic", "is_finite", "round"]
+    binary = ["add", "sub", "mul", "div", "rem", "max", "min", "pow", "atan2"]
+    return (
+        {name: getattr(lax, name)(a) for name in unary}
+        | {name: getattr(lax, name)(a, b) for name in [*binary, *arithmetic.COMPARISONS]}
+        | {f"power {n}": a**n for n in (-3, 0, 1, 2, 5)}
+        | {
+            "integer power": lax.pow(a, jnp.clip(b, -9, 9).astype(jnp.int32)),
+            "to even": jnp.round(a),
+            "clamp": lax.clamp(-jnp.ones_like(a), a, b),
+            "extremes": jnp.argmax(jnp.stack([a, b, a])) + 3 * jnp.argmin(jnp.stack([a, b, a])),
+            "softplus": jax.nn.softplus(a),
+            "flags": ~(a < b) & (a != 0) | (b > 1) ^ (a > 1),
+            **{f"as {kind}": a.astype(kind) for kind in ("int32", "uint32", "float32", "bool")},
+        }
+    )
+
+
+def on_integers(a, b):
+    binary = ["add", "sub", "mul", "div", "rem", "max", "min", "bitwise_and", "bitwise_xor"]
+    binary += [*arithmetic.SHIFTS, *arithmetic.COMPARISONS]
+    found = {name: getattr(lax, name)(a, b) for name in binary}
+    found |= {"bits": lax.bitcast_convert_type(a.astype("float32"), "int32")}
+    found |= {"not": ~a, "abs": abs(a), "floor": a // b, "modulo": a % b, "sign": lax.sign(a)}
+    return found | {kind: a.astype(kind) for kind in ("int64", "uint32", "float32", "bool")}
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_functions_of_floats_are_xlas_on_their_whole_domain(dtype):
+    rng = np.random.default_rng(0)
+    odd = [0, -0.0, 0.5, 2.5, 1, -1, -2, np.inf, -np.inf, np.nan, 1e-5, 1e30, -1e30, 30, -30, 800]
+    a, b = (
+        np.r_[pairs.ravel(), rng.normal(size=500) * 10 ** rng.uniform(-4, 1, 500)].astype(dtype)
+        for pairs in np.meshgrid(odd, odd)
+    )
+    found, expected = both_ways(on_floats, 1, a, b)
+    limits = np.finfo(dtype)
+    for name, values in expected.items():
+        assert found[name].dtype == values.dtype, name
+        assert_allclose(found[name], values, 64 * limits.eps, limits.tiny, err_msg=name)
+
+
+@pytest.mark.parametrize("dtype", ["int32", "uint32"])
+def test_functions_of_integers_are_xlas_on_their_whole_domain(dtype):
+    odd = np.array([0, 1, -1, 2, 7, -7, 33, 2**31 - 1, -(2**31)]).astype(dtype)
+    found, expected = both_ways(on_integers, 1, *(pairs.ravel() for pairs in np.meshgrid(odd, odd)))
+    for name, values in expected.items():
+        assert_array_equal(found[name], values, err_msg=name, strict=True)
+
+
+def on_arrays(x, A, k):
+    def halved(carry):
+        return carry[0] + 1, carry[1] / 2
+
+    cases = [lambda: x[::-1], lambda: x + x.sum(), lambda: jnp.roll(x, 3)]
+    return {
+        "moves": (x[1:] - x[:-1], x[2::3], jnp.r_[x, A[1], x[0]], A.T, jnp.tile(x, 2), x[:0]),
+        "pad": lax.pad(A, x[0], [(1, -1, 1), (-2, 3, 0)]),
+        "sums": (A.sum(), A.sum(0), A.sum(1), x.prod(), (-abs(x)).max(), abs(A).min(1)),
+        "flags": ((A > 0).all(1), (x > 1).any(), (x > 0).sum()),
+        "running": (jnp.cumsum(x), lax.cummax(A, 0, reverse=True)),
+        "products": (A @ x, x[:3] @ A, A @ A.T, jnp.einsum("ij,ij->i", A, A), jnp.outer(x, x)),
+        "fixed index": (x[np.array([4, 0, 4])], x.at[np.array([1, 1, 9])].add(x[:3])),
+        "index": (x[k], x.at[k].get(mode="fill", fill_value=7), A[:, k], x.at[k].set(0.5)),
+        "window": (lax.dynamic_slice(x, [k], [9]), lax.dynamic_update_slice(x, x[:2], [k])),
+        "gradient": jax.grad(lambda x: jnp.tanh(A @ x)[k % 3] * x[-1])(x),
+        "switch": lax.switch(k, cases),
+        "while": lax.while_loop(lambda carry: carry[1] @ carry[1] > 1e-3, halved, (k, x)),
+        "scan": lax.scan(lambda y, row: (y * row, y @ row), x, A, reverse=True),
+    }
+
+
+@pytest.mark.parametrize(
+    "lanes", [4, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2, 32))]
+)
+def test_arrays_loops_and_branches_are_xlas_however_many_threads_share_a_run(lanes):
+    rng, k = np.random.default_rng(lanes), np.arange(-14, 15, dtype=np.int32)
+    x, A = rng.normal(size=(11, 29)) * np.geomspace(0.01, 10, 29), rng.normal(size=(3, 11, 29))
+    found, expected = both_ways(on_arrays, lanes, x, A, k)
+    for name in expected:
+        for ours, theirs in zip(*map(jax.tree.leaves, (found[name], expected[name])), strict=True):
+            assert_allclose(ours, theirs, 1e-11, 1e-13, err_msg=name, strict=True)
+
+
+def assert_loops_agree(*arguments, loop="kernel", rtol=1e-6, **options):
+    found, expected = (sweep(*arguments, kernel=k, **options) for k in (True, False))
+    assert (found.attrs["loop"], expected.attrs["loop"]) == (loop, "xla")
+    assert_array_equal(found.status, expected.status)
+    assert_array_equal(found.steps, expected.steps)
+    xr.testing.assert_allclose(found, expected, rtol=rtol, atol=1e-11)
+    return found
+
+
+def kappa_map(dim, edge=2, **settings):
+    steps = np.linspace(0.03, 1.2, 9) * edge
+    return {"kappa": [3.0, 40.0], "step_size": steps, "dim": dim, **settings}
+
+
+def test_a_map_has_every_status_and_passes_the_assertion():
+    runs = assert_loops_agree(conditioned_quadratic, gd, kappa_map(5), tol=1e-6, max_steps=400)
+    assert {*runs.status.values.flat} == {Status.CONVERGED, Status.MAX_STEPS, Status.DIVERGED}
+    assert jaxgd.assert_contraction(runs).checked == 18
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("dim", "seed", "lanes"), [(32, None, 2), (90, 0, 8)])
+def test_threads_share_a_run_that_is_too_large_for_one(monkeypatch, dim, seed, lanes):
+    used, map_runs = set(), kernel.map_runs
+    monkeypatch.setattr(kernel, "map_runs", lambda *a: used.add(a[2]) or map_runs(*a))
+    grid = kappa_map(dim, 3.6, momentum=0.8, seed=seed)
+    assert_loops_agree(conditioned_quadratic, heavy_ball, grid, tol=1e-6, keep_params=True)
+    assert used == {lanes}
+
+
+OPTIMIZERS = {
+    "adam": lambda a: optax.adam(a / 3),
+    "clipped adamw": lambda a: optax.chain(optax.clip_by_global_norm(1), optax.adamw(a / 3)),
+    "cosine": lambda a: optax.sgd(optax.cosine_decay_schedule(a, 50, 0.5), 0.3),
+    "table": lambda a: gd(lambda k: a * jnp.array([1.0, 0.5, 1.5])[k % 3]),
+}
+BY_XLA = ("newton", "lagged_newton")  # they factor a matrix
+
+
+@pytest.mark.slow
+@pytest.mark.promotes("optax")
+@pytest.mark.parametrize("name", METHODS | OPTIMIZERS)
+def test_the_kernel_and_xla_agree_for_every_method(name):
+    make, grid = (METHODS | OPTIMIZERS)[name], {"a": [0.3, 0.4, np.float64(0.35)]}
+    options = {"tol": 1e-4, "max_steps": 150, "keep_params": True, "rtol": 1e-5}
+    loop = "xla" if name in BY_XLA else "kernel"
+    assert_loops_agree(jaxgd.objective(loss, START), lambda a: make(a), grid, loop=loop, **options)
+
+
+def bowls(shift):
+    return jaxgd.objective(lambda x: jnp.sum(jnp.sqrt(1 + (x - shift) ** 2) + jnp.log(x)), [3.0, 4])
+
+
+BOWLS = bowls, gd, {"shift": [5.0, 6.0], "step_size": [1e-20, 0.02, 0.9, 60.0]}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"max_steps": 200},
+        {"steps": 70, "history": History("x", "value", every=16)},
+        {"until": {"size": 3.5}, "metrics": {"size": lambda x: 12 - x.sum()}, "max_steps": 90},
+    ],
+    ids=["by default", "with a history", "on a metric"],
+)
+def test_runs_stop_and_are_recorded_as_by_xla(options):
+    runs = assert_loops_agree(*BOWLS, rtol=1e-4, **options)
+    assert len({*runs.status.values.flat}) >= 2
+
+
+@pytest.mark.slow
+def test_chunks_short_calls_and_checkpoints_change_no_bit(monkeypatch, tmp_path):
+    arguments = conditioned_quadratic, heavy_ball, kappa_map(3, momentum=0.5)
+    expected = sweep(*arguments, tol=1e-6, max_steps=200)
+    monkeypatch.setattr(plan, "_KERNEL_RUNS", 4)
+    monkeypatch.setattr(programs, "SECONDS_A_CALL", 0)
+    for folder in (None, tmp_path, tmp_path):
+        found = sweep(*arguments, tol=1e-6, max_steps=200, checkpoint=folder)
+        xr.testing.assert_identical(found, expected)
+    assert expected.attrs["loop"] == "kernel"
+
+
+def test_a_kernel_that_fails_leaves_the_sweep_to_xla_and_is_not_tried_again(monkeypatch, caplog):
+    def broken(*_):
+        raise ImportError("Mosaic GPU has moved")
+
+    monkeypatch.setattr(mapping, "_launch", broken)
+    with caplog.at_level(logging.INFO, "jaxgd"):
+        runs = [sweep(conditioned_quadratic, gd, kappa_map(2), steps=3) for _ in range(2)]
+    assert [each.attrs["loop"] for each in runs] == ["xla", "xla"]
+    assert sum("has moved" in message for message in caplog.messages) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("problem", "reason"),
+    [
+        (lambda: conditioned_quadratic(3.0, 20_000), "so much state"),
+        (lambda: jaxgd.objective(lambda x: jnp.sort(x)[0] ** 2, [1.0, 2]), "operation sort"),
+        (lambda: jaxgd.objective(lambda z: abs(z - 1j) ** 2, 1 + 0j), "complex128"),
+    ],
+)
+def test_what_a_kernel_cannot_take_is_left_to_xla(caplog, problem, reason):
+    with caplog.at_level(logging.INFO, "jaxgd"):
+        runs = sweep(problem(), gd, {"step_size": [0.1, 0.2]}, steps=3)
+    assert runs.attrs["loop"] == "xla"
+    assert reason in caplog.text
+
+
+@pytest.mark.parametrize("lanes", [1, 4])
+def test_every_instruction_lowers_for_cuda(monkeypatch, lanes):
+    def everything(x, A, k):
+        found = on_floats(x[0], x[1]), on_integers(k, k + 1), on_floats(*x[:2].astype("f4"))
+        return found if lanes == 1 else (x.astype("f4").sum(), (x > 0).any(), on_arrays(x, A, k))
+
+    monkeypatch.setattr(mapping, "_launch", LAUNCH)
+    arguments = np.ones((11, 5)), np.ones((3, 11, 5)), np.ones(5, np.int32)
+    program = jax.jit(lambda *args: kernel.map_runs(everything, 5, lanes, *args))
+    assert "mosaic_gpu" in program.trace(*arguments).lower(lowering_platforms=("cuda",)).as_text()
