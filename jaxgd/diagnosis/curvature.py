@@ -47,7 +47,10 @@ class Curvature(NamedTuple):
 def in_one_vector(problem: Problem) -> Problem:
     """The same problem, with the numbers that a method works on as its only unknown."""
     if isinstance(problem, VectorProblem):
-        return dataclasses.replace(problem, x0=problem.start, units=None, minimiser=None)
+        centred = None if problem.changes_units else problem.centred
+        return dataclasses.replace(
+            problem, x0=problem.start, units=None, minimiser=None, centred=centred
+        )
     if any(np.iscomplexobj(leaf) for leaf in jax.tree.leaves(problem.start)):
         raise TypeError("problem has complex unknowns; diagnose their real and imaginary parts")
     start, unravel = ravel_pytree(problem.start)
@@ -147,13 +150,17 @@ def _of_least_squares(problem: LeastSquares, names: Sequence[str]) -> Curvature:
 def _of_logistic(problem: Logistic, names: Sequence[str], may_sample: bool) -> Curvature:
     """At zero, where it is greatest, the Hessian is a quarter of that of least squares."""
     X, signs = np.asarray(problem.matrix.dense()), np.asarray(problem.signs)
-    data = dataclasses.replace(least_squares(X, signs), intercept=problem.intercept)
+    data = dataclasses.replace(least_squares(X, signs), intercept=problem.intercept, centred=None)
     columns, root = _columns(data, names), _penalised(np.asarray(data.matrix.dense()) / 2, problem)
     local, obstacle = None, None
     count = max(_SAMPLE_ROWS, _SAMPLE_ROWS_PER_COLUMN * X.shape[1])
     if may_sample and len(X) > 2 * count:
         rows = np.sort(np.random.default_rng(0).choice(len(X), count, replace=False))
-        sample: dict[str, Any] = {"matrix": on_device(X[rows]), "signs": signs[rows]}
+        sample: dict[str, Any] = {
+            "matrix": on_device(X[rows]),
+            "signs": signs[rows],
+            "centred": None,
+        }
         local, obstacle = _near_logistic_minimum(dataclasses.replace(problem, **sample), root.rank)
     # A sample of full rank that no plane separates shows that none separates the whole.
     if local is None or local.root.rank < root.rank:

@@ -11,7 +11,7 @@ import optax
 from jax import Array
 
 from jaxgd import trees
-from jaxgd.methods.base import Method, Step
+from jaxgd.methods.base import Method, Step, Trials
 from jaxgd.oracle import Function, Oracle
 from jaxgd.trees import Params
 
@@ -112,7 +112,25 @@ class FromOptax(Method):
 
     def step(self, x: Params, state: Any, oracle: Oracle) -> Step:
         extra = {"value": oracle.value, "grad": oracle.grad, "value_fn": oracle.function.value}
-        return Step(*self.update_fn(oracle.grad, state, x, **extra))
+        increment, state = self.update_fn(oracle.grad, state, x, **extra)
+        return Step(increment, state, trials=_line_search_trials(state))
+
+
+def _line_search_trials(state: Any) -> Trials | None:
+    """What the last update spent in optax's line searches, by their own count; None with none."""
+
+    def is_search(node: Any) -> bool:
+        kinds = optax.ScaleByZoomLinesearchState, optax.ScaleByBacktrackingLinesearchState
+        return isinstance(node, kinds)
+
+    def trials(search: Any) -> Trials:
+        values = jnp.asarray(search.info.num_linesearch_steps, jnp.int32)
+        if isinstance(search, optax.ScaleByZoomLinesearchState):
+            return Trials(values, values)
+        return Trials(values, int(search.grad is not None))
+
+    spent = [trials(node) for node in jax.tree.leaves(state, is_leaf=is_search) if is_search(node)]
+    return jax.tree.map(lambda *counts: sum(counts), *spent) if spent else None
 
 
 def is_method(candidate: object) -> bool:

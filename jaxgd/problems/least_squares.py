@@ -2,48 +2,26 @@
 
 import dataclasses
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
-import scipy.linalg
-import scipy.sparse
 from jax import Array, lax
 
 from jaxgd import checks, trees
 from jaxgd.krylov import Correction, conjugate_gradients
 from jaxgd.oracle import MAX_FACTORED_DIM, Evaluation
-from jaxgd.problems import data
+from jaxgd.problems import centring, data
 from jaxgd.problems.base import MAX_EIGENBASIS_DIM
+from jaxgd.problems.centring import Centred
 from jaxgd.problems.matrices import Dense, Diagonal
+from jaxgd.problems.pseudoinverse import Noise, Pseudoinverse, pseudoinverse
 from jaxgd.problems.quadratic import ROUNDING, ConstantHessian, Diagonalised
 from jaxgd.problems.vector import start_vector
 from jaxgd.trees import Scalar, matmul
 
-_QR_BLOCK_ENTRIES = 8000
 _MAX_FILLED_ENTRIES = 2**20  # of a sparse matrix that is made dense to be factored
-
-
-class _Factors(NamedTuple):
-    """A system, and the pseudoinverse of its matrix as `right` @ `left`."""
-
-    matrix: Array
-    target: Array
-    left: Array
-    right: Array
-
-    def error(self, x: Array) -> Array:
-        return matmul(self.right, matmul(self.left, matmul(self.matrix, x) - self.target))
-
-
-def _factor(matrix: Array, target: Array) -> _Factors:
-    """With unit columns, so that their units cannot pass for rank deficiency."""
-    largest = jnp.max(jnp.abs(matrix), axis=0)
-    units = jnp.where(largest > 0, largest, 1)
-    left, scales, right = jnp.linalg.svd(matrix / units[None, :], full_matrices=False)
-    inverse = jnp.where(scales > ROUNDING * trees.epsilon(matrix) * scales[0], 1 / scales, 0)
-    return _Factors(matrix, target, left.T, right.T * inverse[None, :] / units[:, None])
 
 
 class LeastSquares(ConstantHessian):
@@ -54,7 +32,7 @@ class LeastSquares(ConstantHessian):
     ridge: Array | None
     # Of reduced data: a column of ones in the rows of `matrix`, then the norm of what is left.
     ones: Array | None = eqx.field(default=None, kw_only=True)
-    factors: _Factors | None = eqx.field(default=None, kw_only=True)
+    factors: Pseudoinverse | None = eqx.field(default=None, kw_only=True)
 
     def evaluate(self, x: Array) -> Evaluation:
         residual = self.matrix.times(x) - self.target
@@ -75,37 +53,35 @@ class LeastSquares(ConstantHessian):
     def newton_direction(self, x: Array, grad: Array, rtol: Scalar) -> Array:
         return self.correction(x, grad).vector
 
-    def _stacked(self) -> tuple[Array, Array]:
+    def stacked(self) -> tuple[Array, Array]:
         """The same problem as one tall system, the ridge being extra rows."""
         zeros = jnp.zeros_like(self.x0)
         rows = jnp.diag(zeros if self.ridge is None else jnp.sqrt(self.ridge))
         return jnp.concatenate([self.matrix.dense(), rows]), jnp.concatenate([self.target, zeros])
 
     @property
-    def _can_factor(self) -> bool:
+    def can_factor(self) -> bool:
         rows, dim = self.matrix.shape
         fits = isinstance(self.matrix, Dense) or rows * dim <= _MAX_FILLED_ENTRIES
         return not self.is_diagonal and dim <= MAX_FACTORED_DIM and fits
 
     def factored(self) -> Self:
-        if self.factors is not None or not self._can_factor:
+        if self.factors is not None or not self.can_factor:
             return self
-        return dataclasses.replace(self, factors=_factor(*self._stacked()))
+        noise = Noise(0, self.matrix.shape[0], self.floor)
+        return dataclasses.replace(self, factors=pseudoinverse(*self.stacked(), noise))
 
     def correction(self, x: Array, grad: Array, radius: Scalar = jnp.inf) -> Correction:
-        """Solved from the residual: the gradient has lost the digits that κ takes twice."""
         if isinstance(self.matrix, Diagonal):
             scales = self.matrix.values
             vector = jnp.where(scales > 0, (scales * x - self.target) / scales, 0)
-        elif self.factors is not None:
-            vector = self.factors.error(x)
-        elif self._can_factor:
-            vector = lax.cond(
-                radius >= 0, lambda: self.factored().correction(x, grad).vector, lambda: 0 * x
-            )
-        else:
+            return Correction(vector, jnp.asarray(True))
+        if self.factors is not None:
+            return Correction(self.factors.error(x), self.factors.is_resolved)
+        if not self.can_factor:
             return conjugate_gradients(partial(self.hvp, x), grad, x, radius)
-        return Correction(vector, jnp.asarray(True))
+        unwanted = Correction(0 * x, jnp.asarray(False))
+        return lax.cond(radius >= 0, lambda: self.factored().correction(x, grad), lambda: unwanted)
 
     def at_rest(self, modes: Array) -> Self:
         return dataclasses.replace(
@@ -117,7 +93,7 @@ class LeastSquares(ConstantHessian):
             return Diagonalised(
                 self, None, trees.max_abs(self.matrix.values) * trees.norm(self.target)
             )
-        matrix, target = self._stacked()
+        matrix, target = self.stacked()
         left, scales, right = jnp.linalg.svd(matrix, full_matrices=False)
         left, scales, vectors = left[:, ::-1], scales[::-1], right[::-1].T
         # Columns that cancel are a flat direction; a column that is merely small is not.
@@ -130,33 +106,12 @@ class LeastSquares(ConstantHessian):
         return Diagonalised(diagonal, vectors, scales[-1] * trees.norm(target), scales / scales[-1])
 
 
-def _triangular_factor(*parts: np.ndarray) -> np.ndarray:
-    """R of the QR decomposition of the parts side by side, in float64.
-
-    It works a block at a time to stay in cache, and joins the blocks in a tree, since rounding
-    that builds up along a million rows would hide a dependent column.
-    """
-    columns = sum(part.shape[1] for part in parts)
-    rows, factors = max(_QR_BLOCK_ENTRIES // columns, 8 * columns), []
-    for first in range(0, len(parts[0]), rows):
-        pieces = [part[first : first + rows] for part in parts]
-        block = np.concatenate(pieces, 1, out=np.empty((len(pieces[0]), columns), order="F"))
-        packed = scipy.linalg.lapack.dgeqrf(block, lwork=64 * columns, overwrite_a=True)[0]
-        factors.append(np.triu(packed[:columns]))
-    return factors[0] if len(factors) == 1 else _triangular_factor(np.vstack(factors))
-
-
-def design_matrix(X: Any, dtype: np.dtype, intercept: bool) -> Any:
-    """X checked, with a last column of ones for the intercept."""
-    X = data.real_matrix("X", X, dtype)
+def features(X: Any, dtype: np.dtype) -> tuple[Any, Any]:
+    """X checked: with all the digits that it came with, and in the working precision."""
+    X = data.real_matrix("X", X, data.given_dtype(X, dtype))
     if X.ndim != 2:
         raise ValueError(f"X must have a row per sample and a column per feature, not {X.shape}")
-    if not intercept:
-        return X
-    ones = np.ones((X.shape[0], 1), dtype)
-    if scipy.sparse.issparse(X):
-        return scipy.sparse.hstack([X, ones])
-    return (jnp if checks.is_traced(X) else np).hstack([X, ones])
+    return X, X if X.dtype == dtype else data.real_matrix("X", X, dtype)
 
 
 def ridge_weights(l2: Scalar, dim: int, dtype: np.dtype, intercept: bool) -> Array:
@@ -185,22 +140,27 @@ def least_squares(
     1.000
     """
     dtype = data.common_dtype(X, y, x0)
-    X = design_matrix(X, dtype, intercept=False)
+    given, X = features(X, dtype)
     rows, dim = X.shape[0], X.shape[1] + bool(intercept)
-    y = data.real_vector("y", y, rows, dtype)
+    given_y = data.real_vector("y", y, rows, data.given_dtype(y, dtype))
+    y = data.real_vector("y", given_y, rows, dtype)
     floor, ones, reducible = 0.0, None, dim < rows and dim <= MAX_EIGENBASIS_DIM
+    centred: Centred | None
     if isinstance(X, np.ndarray) and isinstance(y, np.ndarray) and reducible:
-        constant = np.broadcast_to(1.0, (rows, 1))
-        factor = _triangular_factor(X, *[constant] * bool(intercept), y[:, None], constant)
-        X, y, floor = factor[:dim, :dim], factor[:dim, dim], factor[dim, dim] ** 2 / (2 * rows)
-        ones = np.append(factor[:dim, -1], np.linalg.norm(factor[dim:, -1])) / rows**0.5
-    elif intercept:
-        X = design_matrix(X, dtype, intercept)
+        centred = centring.reduced(given, given_y)
+        factor = centring.uncentred_factor(centred, bool(intercept))
+        X, y, floor = factor[:dim, :dim], factor[:dim, dim], factor[dim, dim] ** 2 / 2
+        ones = np.append(factor[:dim, -1], np.linalg.norm(factor[dim:, -1]))
+    else:
+        is_plain = centring.is_well_scaled(given) and not centring.has_offset(given_y)
+        centred = None if is_plain else centring.centred(given, dtype, given_y)
+        X, y = (data.with_ones(X) if intercept else X) / rows**0.5, y / rows**0.5
     return LeastSquares(
-        matrix=data.on_device((X / rows**0.5).astype(dtype)),
+        matrix=data.on_device(X.astype(dtype)),
         x0=start_vector("x0", x0, dim, dtype),
-        target=data.own_copy((y / rows**0.5).astype(dtype)),
+        target=data.own_copy(y.astype(dtype)),
         floor=data.own_copy(np.asarray(floor, dtype)),
+        centred=centred,
         ridge=ridge_weights(l2, dim, dtype, intercept),
         start_given=x0 is not None,
         intercept=bool(intercept),

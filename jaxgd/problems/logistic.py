@@ -12,9 +12,9 @@ from jax import Array
 from jaxgd import checks, trees
 from jaxgd.krylov import Correction, conjugate_gradients
 from jaxgd.oracle import Evaluation
-from jaxgd.problems import data
+from jaxgd.problems import centring, data
 from jaxgd.problems.base import Attainment
-from jaxgd.problems.least_squares import design_matrix, ridge_weights
+from jaxgd.problems.least_squares import features, ridge_weights
 from jaxgd.problems.vector import VectorProblem, start_vector
 from jaxgd.trees import Scalar, matmul
 
@@ -74,7 +74,8 @@ class Logistic(VectorProblem):
         balance, which rules out separation. If it lowers none, it is a separating direction.
         """
         penalised = jnp.any(self.ridge > 0)
-        step, complete = correction(~penalised)
+        found = correction(~penalised)
+        step, complete = found.vector, found.complete
         gains = -self.margins(step)
         # The first bound is loose when the columns differ in size, the second when the rows do.
         bound = jnp.minimum(trees.norm(step) * self.matrix.row_norms(), gains.max())
@@ -123,13 +124,15 @@ def logistic(
     3.000
     """
     dtype = data.common_dtype(X, x0)
-    X = design_matrix(data.dense_if_faster(X), dtype, intercept)
+    given, X = features(data.dense_if_faster(X), dtype)
+    X = data.with_ones(X) if intercept else X
     rows, dim = X.shape
     return Logistic(
         x0=start_vector("x0", x0, dim, dtype),
         matrix=data.on_device(X),
         signs=_signs(y, rows, dtype),
         ridge=ridge_weights(l2, dim, dtype, intercept),
+        centred=None if centring.is_well_scaled(given) else centring.centred(given, dtype),
         start_given=x0 is not None,
         intercept=bool(intercept),
     )

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any, TypeVar
 
+import jax
 import jax.numpy as jnp
 
 from jaxgd import trees
@@ -32,7 +33,15 @@ def standardize(problem: P) -> P:
         )
     if problem.units is not None:
         return problem
+    changes: dict[str, Any] = {}
     matrix: Any = problem.matrix
+    taken = jnp.zeros_like(problem.x0)
+    if problem.intercept and problem.centred is not None:  # it has digits that `matrix` has lost
+        centred = jax.tree.map(jnp.asarray, problem.centred.rounded(taken.dtype))
+        matrix, taken = centred.matrix, taken.at[:-1].set(centred.means)
+        if isinstance(problem, LeastSquares):
+            level = matrix.times(jnp.zeros_like(taken).at[-1].set(centred.target_mean))
+            changes = {"target": centred.target + level, "floor": centred.floor}
     rows, ones = matrix.shape[0], jnp.ones_like(problem.x0)
     # Least squares has divided its rows by √N already.
     weights = jnp.full(rows, 1 / rows if isinstance(problem, Logistic) else 1, ones.dtype)
@@ -48,10 +57,10 @@ def standardize(problem: P) -> P:
             means += rescaled(Units(ones, means)).transposed_times(shares).at[-1].set(0)
     scales = jnp.sqrt(rescaled(Units(ones, means)).column_squares(weights))
     constant = scales <= 64 * trees.epsilon(ones) * abs(means)
-    units = Units(jnp.where(constant, jnp.maximum(abs(means), 1), scales), means)
+    units = Units(jnp.where(constant, jnp.maximum(abs(means + taken), 1), scales), means)
     ridge = None if problem.ridge is None else problem.ridge / units.scales**2
     standard = rescaled(units)
     if isinstance(standard, Dense):  # what centring leaves of a constant column is rounding
         standard = Dense(jnp.where(constant[None, :], 0, standard.values))
-    changes: dict[str, Any] = {"matrix": standard, "ridge": ridge, "units": units}
+    changes |= {"matrix": standard, "ridge": ridge, "units": units._replace(means=means + taken)}
     return dataclasses.replace(problem, **changes)

@@ -1,5 +1,6 @@
 """What problems share whose unknown is one vector and whose data is one matrix."""
 
+import dataclasses
 from typing import Any, ClassVar, Self
 
 import equinox as eqx
@@ -9,6 +10,7 @@ from jax import Array
 from jaxgd.penalties import Penalty
 from jaxgd.problems import data
 from jaxgd.problems.base import Problem
+from jaxgd.problems.centring import Centred
 from jaxgd.problems.matrices import Matrix, Units
 
 
@@ -24,16 +26,21 @@ class VectorProblem(Problem):
     Attributes:
         intercept: the last column of the data is all ones.
         units: the change of variables that `standardize` made, if any.
+        centred: a regression's data for its default solve; None if it can do without.
     """
 
     matrix: Matrix
     intercept: bool = eqx.field(default=False, kw_only=True, static=True)
     units: Units | None = eqx.field(default=None, kw_only=True)
+    centred: Centred | None = eqx.field(default=None, kw_only=True, repr=False)
 
     gradient_shows_all: ClassVar[bool] = True
 
     def value(self, x: Array) -> Array:
         return self.evaluate(x).value
+
+    def traced(self, x: Any = None) -> Self:
+        return self if self.centred is None else dataclasses.replace(self, centred=None)
 
     def adapt(self, penalty: Penalty) -> Penalty:
         return penalty.sparing_intercept(self.x0) if self.intercept else penalty

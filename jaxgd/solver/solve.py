@@ -20,6 +20,7 @@ from jaxgd.oracle import MAX_FACTORED_DIM
 from jaxgd.penalties import Penalty
 from jaxgd.preconditioners import Jacobi
 from jaxgd.problems.base import Problem
+from jaxgd.problems.least_squares import LeastSquares
 from jaxgd.problems.logistic import Logistic
 from jaxgd.problems.matrices import Operator
 from jaxgd.problems.objective import as_problem
@@ -27,8 +28,10 @@ from jaxgd.problems.quadratic import Quadratic
 from jaxgd.problems.training import Training
 from jaxgd.problems.vector import VectorProblem
 from jaxgd.solver.autodiff import frozen, with_derivatives
+from jaxgd.solver.multipliers import solve_in_set
 from jaxgd.solver.options import HistoryLike, Metrics, parse_options
 from jaxgd.solver.programs import run_from_host, run_in_one_call
+from jaxgd.solver.regression import Regression
 from jaxgd.solver.run import Run
 from jaxgd.solver.solution import Solution
 from jaxgd.solver.staging import stage_method, stage_problem
@@ -104,8 +107,9 @@ def solve(
     0.600
     """
     problem = as_problem(problem, x0, has_aux)
+    default = None
     if method is None:
-        method = default_method(problem, penalty if constraint is None else constraint)
+        method = default = default_method(problem, penalty if constraint is None else constraint)
     method = as_method(method if constraint is None else Projected(method, constraint))
     method = method if penalty is None else Proximal(method, penalty)
     if problem.start_given:
@@ -120,13 +124,27 @@ def solve(
         history=history,
     )
     staged, own_metrics = stage_problem(problem, options)
-    run = Run(staged, stage_method(method, staged), options.without_functions(), own_metrics)
+    run = Run(staged, method, options.without_functions(), own_metrics)
     with jax.debug_nans(False), jax.debug_infs(False):  # NaN marks what a run has not measured
-        solution = _solve(run)
+        solution = _solve_as_given(run) if default is None else _by_default(problem, run, default)
     if jax.debug_nans.value and not checks.is_traced(solution):
         staged.evaluate(staged.params(solution.x))  # raises where the function itself makes one
     x = problem.restore(solution.x)
     return dataclasses.replace(solution, x=x, origin=(problem, method), options=options)
+
+
+def _by_default(problem: Problem, run: Run, method: Method) -> Solution:
+    """`method` is the run's, without its constraint or penalty."""
+    if not isinstance(problem, LeastSquares | Logistic) or problem.centred is None:
+        return _solve_as_given(run)
+    restriction = run.method.feasible_set() or run.method.added_penalty()
+    if isinstance(restriction, sets.Box | penalties.ElasticNet | None):
+        return Regression(problem, run, method).solve(_solve)
+    return solve_in_set(problem, run, default_method, _solve) or _solve_as_given(run)
+
+
+def _solve_as_given(run: Run) -> Solution:
+    return _solve(run._replace(method=stage_method(run.method, run.problem)))
 
 
 def _solve(run: Run) -> Solution:

@@ -1,0 +1,161 @@
+"""The data of a regression, centred before it is rounded to the working precision.
+
+Rounding first would lose a timestamp's seconds, and no later change of variables brings them back.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import scipy.linalg
+import scipy.sparse
+from jax import Array
+
+from jaxgd import checks, trees
+from jaxgd.problems import data
+from jaxgd.problems.matrices import Dense, Stored
+
+_QR_BLOCK_ENTRIES = 8000
+_UNIT_RANGE = 16  # a column is well scaled if its largest entry is within this factor of 1
+_MOST_OFFSET = 4  # and is at most this multiple of its range
+
+
+class Centred(NamedTuple):
+    """The features less their means, and then a column of ones.
+
+    Concrete statistics, and data that QR has reduced, stay on the host in float64.
+
+    Attributes:
+        matrix: its rows are weighted like those of the problem's own matrix.
+        means: what was subtracted. It is 0 for a sparse column that is mostly zeros.
+        spreads: the root mean square of what is left.
+        epsilon: the machine epsilon that the features came with.
+        rows: how many samples there are.
+        target: of least squares, less `target_mean`.
+        floor: the part of the loss that the reduction took out.
+    """
+
+    matrix: Stored
+    means: Any
+    spreads: Any
+    epsilon: Any
+    rows: Any
+    target: Any = None
+    target_mean: Any = 0.0
+    floor: Any = 0.0
+
+    def rounded(self, dtype: np.dtype) -> "Centred":
+        """In the working precision."""
+
+        def rounded(leaf: Any) -> Any:
+            if not isinstance(leaf, Array):
+                return np.asarray(leaf, dtype)
+            return trees.as_dtype(leaf, dtype) if leaf.dtype.kind == "f" else leaf
+
+        return jax.tree.map(rounded, self)
+
+
+def _is_offset(low: Any, high: Any) -> Any:
+    return (low < high) & (np.maximum(-low, high) > _MOST_OFFSET * (high - low))
+
+
+def has_offset(y: Any) -> bool:
+    """Whether a vector is far from zero beside its range. A traced one may be."""
+    return checks.is_traced(y) or bool(_is_offset(y.min(), y.max()))
+
+
+def is_well_scaled(X: Any) -> bool:
+    """Whether each column is known to be of about unit size, with no offset to speak of."""
+    if checks.is_traced(X):
+        return False
+    low, high = X.min(axis=0), X.max(axis=0)
+    if scipy.sparse.issparse(X):
+        low, high = low.toarray(), high.toarray()
+    sizes = np.maximum(-low, high)
+    is_unit = (sizes == 0) | ((sizes >= 1 / _UNIT_RANGE) & (sizes <= _UNIT_RANGE))
+    return bool(np.all(is_unit & ~_is_offset(low, high)))
+
+
+def _less_mean(array: Any) -> tuple[Any, Any]:
+    """The array less the mean of its rows, and that mean. A constant leaves exact zeros."""
+    first = data.constant(array[:1]) if checks.is_traced(array) else array[:1].astype(float)
+    array = array - first
+    mean = data.constant(array).mean(axis=0, keepdims=True)
+    array -= mean
+    return array, (first + mean)[0]
+
+
+def _sparse_less_mean(X: Any) -> tuple[Any, np.ndarray]:
+    """Only columns that are half full are centred. The others' means are below their spread."""
+    X = X.tocsc().astype(float)
+    is_full = 2 * np.diff(X.indptr) > X.shape[0]
+    means = np.zeros(X.shape[1])
+    full, means[is_full] = _less_mean(X[:, is_full].toarray())
+    joined = scipy.sparse.hstack([scipy.sparse.csc_array(full), X[:, ~is_full]], format="csc")
+    return joined[:, np.argsort(np.argsort(~is_full, kind="stable"))], means
+
+
+def centred(X: Any, dtype: np.dtype, y: Any = None) -> Centred:
+    """With a target y the rows are divided by √N, as least squares has them."""
+    rows, epsilon = X.shape[0], float(np.finfo(X.dtype).eps)
+    if scipy.sparse.issparse(X):
+        X, means = _sparse_less_mean(X)
+        spreads = np.sqrt(X.power(2).sum(axis=0) / rows)
+    else:
+        X, means = _less_mean(X)
+        spreads = data.column_norms(data.constant(X)) / rows**0.5
+    X = data.with_ones(X)
+    if y is None:
+        return Centred(data.on_device(X.astype(dtype)), means, spreads, epsilon, float(rows))
+    y, mean = _less_mean(y)
+    matrix, target = ((part / rows**0.5).astype(dtype) for part in (X, y))
+    return Centred(
+        data.on_device(matrix), means, spreads, epsilon, float(rows), data.own_copy(target), mean
+    )
+
+
+def reduced(X: np.ndarray, y: np.ndarray) -> Centred:
+    """`centred`, with QR taking tall data down to a row for each column."""
+    (rows, features), first = X.shape, np.append(X[0], y[0]).astype(float)
+    parts = np.broadcast_to(1.0, (rows, 1)), X, y[:, None]
+    factor = _triangular_factor(parts, np.append(0, first)) / rows**0.5
+    factor = np.pad(factor, [(0, features + 2 - len(factor)), (0, 0)])
+    means, spread = first + factor[0, 1:] / factor[0, 0], factor[1:-1, 1:-1]
+    return Centred(
+        matrix=Dense(scipy.linalg.block_diag(spread, 1.0)),
+        means=means[:-1],
+        spreads=data.column_norms(spread),
+        epsilon=float(np.finfo(X.dtype).eps),
+        rows=float(rows),
+        target=np.append(factor[1:-1, -1], 0),
+        target_mean=means[-1],
+        floor=factor[-1, -1] ** 2 / 2,
+    )
+
+
+def uncentred_factor(found: Centred, intercept: bool) -> np.ndarray:
+    """From `reduced` data, R of the QR decomposition of [X, any intercept, y, ones] over √N."""
+    features = len(found.means)
+    dim = features + intercept
+    triangle = np.zeros((dim + 2, dim + 2))
+    triangle[:features, :features] = found.matrix.values[:-1, :-1]
+    triangle[:features, dim], triangle[dim, dim] = found.target[:-1], np.sqrt(2 * found.floor)
+    means = np.concatenate([found.means, [1.0] * intercept, [found.target_mean, 1]])
+    return scipy.linalg.lapack.dtpqrt(0, min(dim + 2, 32), triangle, means[None, :])[0]
+
+
+def _triangular_factor(parts: tuple[np.ndarray, ...], origin: Any = 0) -> np.ndarray:
+    """R of the QR decomposition of the parts side by side, less a row `origin`, in float64.
+
+    It works a block at a time to stay in cache, and joins the blocks in a tree, since rounding
+    that builds up along a million rows would hide a dependent column.
+    """
+    columns = sum(part.shape[1] for part in parts)
+    rows, factors = max(_QR_BLOCK_ENTRIES // columns, 8 * columns), []
+    for first in range(0, len(parts[0]), rows):
+        pieces = [part[first : first + rows] for part in parts]
+        block = np.concatenate(pieces, 1, out=np.empty((len(pieces[0]), columns), order="F"))
+        block -= origin
+        packed = scipy.linalg.lapack.dgeqrf(block, lwork=64 * columns, overwrite_a=True)[0]
+        factors.append(np.triu(packed[:columns]))
+    return factors[0] if len(factors) == 1 else _triangular_factor((np.vstack(factors),))

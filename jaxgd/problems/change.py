@@ -1,0 +1,114 @@
+"""The variables in which a regression is well conditioned, whatever its units and offsets."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxgd.problems import data
+from jaxgd.problems.centring import Centred
+
+_FAINT = 0.1
+_ALIKE = 8
+
+
+class ChangeOfVariables(NamedTuple):
+    """From the coefficients w to z. It works on NumPy's arrays and on JAX's.
+
+    Each z is a coefficient times a scale, but for that of the pivot. This one is the level: the
+    mean prediction, less the mean target. Swapping a coefficient for the level is what centres
+    the columns. The pivot is the intercept, a nearly constant column, or none.
+
+    Attributes:
+        scales: powers of two, so that a bound or a zero is met exactly in both variables.
+        means: of the columns; 1 for an intercept.
+        pivot: true in at most one entry.
+        faint: the coefficients whose ridge far outweighs their column. Their z is tiny.
+    """
+
+    scales: Any
+    means: Any
+    pivot: Any
+    faint: Any
+    target_mean: Any
+
+    @property
+    def linear(self) -> "ChangeOfVariables":
+        """The change as it acts on differences."""
+        return self._replace(target_mean=0)
+
+    @property
+    def _share(self) -> Any:
+        """How the coefficients follow the level."""
+        xp = data.namespace(self)
+        return xp.where(self.pivot, 1 / xp.where(self.pivot, self.means, 1), 0)
+
+    def standard(self, w: Any) -> Any:
+        level = (self.means * w).sum() - self.target_mean
+        return data.namespace(self, w).where(self.pivot, level, w * self.scales)
+
+    def original(self, z: Any) -> tuple[Any, Any]:
+        """The coefficients and the level."""
+        xp = data.namespace(self, z)
+        w, own = xp.where(self.pivot, 0, z / self.scales), xp.where(self.pivot, z, 0).sum()
+        rest = (self.means * w).sum() - self.target_mean
+        return w + self._share * (own - rest), xp.where(self.pivot.any(), own, rest)
+
+    def pulled_back(self, by_coefficient: Any, by_level: Any) -> Any:
+        """A gradient in z, from the derivatives by the two results of `original`."""
+        xp = data.namespace(self, by_coefficient)
+        through_pivot = (self._share * by_coefficient).sum()
+        by_rest = xp.where(self.pivot.any(), -through_pivot, by_level)
+        by_others = (by_coefficient + self.means * by_rest) / self.scales
+        return xp.where(self.pivot, by_level + through_pivot, by_others)
+
+    def original_gradient(self, grad: Any, centre: Any = 0) -> Any:
+        """A gradient in z as one in w or, with `centre`, in columns that it is subtracted from."""
+        xp = data.namespace(self, grad)
+        by_level = xp.where(self.pivot, grad, 0).sum()
+        return xp.where(self.pivot, 0, grad * self.scales) + (self.means - centre) * by_level
+
+
+class Columns(NamedTuple):
+    """Of each coefficient's column. `spreads` includes the ridge, and `own_spreads` does not."""
+
+    means: Any
+    spreads: Any
+    own_spreads: Any
+    target_mean: Any
+
+    @classmethod
+    def of(cls, centred: Centred, ridge: Any, dtype: np.dtype) -> "Columns":
+        parts = centred.means, centred.spreads, centred.target_mean, data.constant(ridge)
+        xp = data.namespace(parts)
+        means, spreads, target_mean, ridge = (xp.asarray(part, dtype) for part in parts)
+        intercept = xp.ones(len(ridge) - len(means), dtype)
+        means, own = xp.concatenate([means, intercept]), xp.concatenate([spreads, 0 * intercept])
+        return cls(means, xp.hypot(own, xp.sqrt(ridge)), own, target_mean)
+
+    @property
+    def are_alike(self) -> bool:
+        """Whether the concrete columns are of about one size, with no offset to speak of."""
+        sizes, varies = np.hypot(self.means, self.own_spreads), self.own_spreads > 0
+        is_offset = varies & (sizes > _ALIKE * self.own_spreads)
+        return bool(np.all(~is_offset & ((sizes == 0) | (_ALIKE * sizes >= sizes.max()))))
+
+    def pivot_among(self, allowed: Any) -> Any:
+        """The column that is nearest to constant, if any is nearer than its own spread.
+
+        A tie goes to the last, which is where an intercept is.
+        """
+        xp = data.namespace(self, allowed)
+        eligible = allowed & (abs(self.means) > self.spreads)
+        variation = xp.where(eligible, self.spreads, 1) / xp.where(eligible, abs(self.means), 1)
+        return eligible & (xp.arange(len(eligible))[::-1] == variation[::-1].argmin())
+
+    def change(self, pivot: Any) -> ChangeOfVariables:
+        xp = data.namespace(self, pivot)
+        # A coefficient takes its mean with it, unless the pivot's column stands in for the ones.
+        variation = xp.where(pivot, self.spreads / xp.where(pivot, abs(self.means), 1), 0).sum()
+        carried = self.means * xp.where(pivot.any(), variation, 1)
+        sizes = xp.hypot(self.spreads, carried)
+        faint = ~pivot & (xp.hypot(self.own_spreads, carried) < _FAINT * sizes)
+        sizes = xp.where(sizes > 0, sizes, xp.where(self.means == 0, 1, abs(self.means)))
+        scales = xp.ldexp(xp.ones_like(sizes), xp.frexp(sizes * 0.5**0.5)[1])
+        return ChangeOfVariables(scales, self.means, pivot, faint, self.target_mean)
