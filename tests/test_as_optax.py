@@ -248,3 +248,45 @@ def test_a_method_says_what_it_lacks():
         search.update(PARAMS, search.init(PARAMS), PARAMS, value=1.0)
     with pytest.raises(ValueError, match=r"cannot go inside optax\.masked"):
         train(optax.masked(search, {"w": True, "b": False, "unused": None}), PARAMS)
+
+
+@pytest.mark.slow
+@pytest.mark.promotes("optax")
+@pytest.mark.parametrize("search", ["zoom", "backtracking"])
+def test_the_evaluations_of_a_line_search_are_counted(search):
+    calls = {"value": 0, "gradient": 0}
+
+    def count(name, x):
+        jax.debug.callback(lambda _: calls.update({name: calls[name] + 1}), x)
+        return x
+
+    seen = jax.custom_vjp(lambda x: count("value", x))
+    seen.defvjp(lambda x: (count("value", x), None), lambda _, g: (count("gradient", g),))
+
+    def rosenbrock(p):
+        p = seen(p)
+        return (1 - p[0]) ** 2 + 100 * (p[1] - p[0] ** 2) ** 2
+
+    optimizer = optax.lbfgs()
+    if search == "backtracking":
+        optimizer = optax.lbfgs(linesearch=optax.scale_by_backtracking_linesearch(20))
+
+    x = jnp.array([-1.2, 1])
+    solution, state = jaxgd.solve(rosenbrock, optimizer, x0=x, steps=12), optimizer.init(x)
+    reported = solution.function_evaluations, solution.gradient_evaluations
+    jax.effects_barrier()
+    calls.update(value=0, gradient=0)
+
+    @jax.jit
+    def step(x, state):
+        value, grad = jax.value_and_grad(rosenbrock)(x)
+        change, state = optimizer.update(
+            grad, state, x, value=value, grad=grad, value_fn=rosenbrock
+        )
+        return x + change, state
+
+    for _ in range(12):
+        x, state = step(x, state)
+    jax.effects_barrier()
+    assert calls["value"] > 24
+    assert list(reported) == [calls["value"] + 1, calls["gradient"] + 1]  # with the last point's
