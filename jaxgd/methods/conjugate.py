@@ -38,7 +38,8 @@ class ConjugateGradients(Method):
     """
 
     has_linear_rate: ClassVar[bool] = False
-    rotation_equivariant: ClassVar[bool] = True
+    # Its path depends on the rounding of every product, which an eigenbasis would change.
+    rotation_equivariant: ClassVar[bool] = False
 
     def init(self, x: Params, oracle: Oracle) -> ConjugateState:
         zero, unknown = optax.tree.zeros_like(x), jnp.full((), jnp.inf, trees.real_dtype(x))

@@ -48,9 +48,12 @@ class Fista(Method):
     restart: bool = eqx.field(default=True, static=True, kw_only=True)
 
     has_linear_rate: ClassVar[bool] = False
-    rotation_equivariant: ClassVar[bool] = True
     projects: ClassVar[bool] = True
     takes_penalty: ClassVar[bool] = True
+
+    @property
+    def rotation_equivariant(self) -> bool:  # type: ignore[override]
+        return not (self.restart or rule(self.step_size).adaptive)
 
     def init(self, x: Params, oracle: Oracle) -> FistaState:
         t = jnp.zeros((), trees.real_dtype(x))
