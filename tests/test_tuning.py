@@ -143,3 +143,18 @@ def test_a_metric_to_maximise():
     problem, metrics = jaxgd.quadratic([1.0], [1.0]), {"nearness": lambda x: -abs(x[0] - 0.75)}
     method = tune(problem, jaxgd.gd, steps=1, metrics=metrics, metric="nearness", maximize=True)
     assert method.step_size == pytest.approx(0.75, 0.003)
+
+
+@pytest.mark.slow
+@pytest.mark.promotes("optax")
+@pytest.mark.parametrize("x64", [False, True])
+def test_the_winner_converges_under_solve_with_a_margin(x64):
+    goal = {"tol": 1e-6, "max_steps": 2000}
+    with jax.enable_x64(x64):
+        problem = jaxgd.conditioned_quadratic(1e4, seed=0)
+        found = search(problem, optax.adam, **goal)
+        assert jaxgd.solve(problem, found.method, **goal).status == jaxgd.Status.CONVERGED
+        nearby = found.settings["learning_rate"] * np.linspace(0.97, 1.03, 16)
+        runs = jaxgd.sweep(problem, optax.adam, {"learning_rate": nearby}, **goal)
+    assert (runs.status == jaxgd.Status.CONVERGED).all()
+    assert found.score < 1500

@@ -7,10 +7,13 @@ import numpy as np
 import xarray as xr
 
 from jaxgd import checks
+from jaxgd.methods.optax_bridge import as_method
 from jaxgd.preconditioners import Preconditioner
 from jaxgd.problems.base import Problem, require_problem
 from jaxgd.problems.quadratic import ConstantHessian
 from jaxgd.solver.options import DEFAULT_MAX_STEPS
+from jaxgd.solver.solve import solve
+from jaxgd.status import Status
 from jaxgd.sweeps.api import sweep
 from jaxgd.theory.measurement import WINDOW
 from jaxgd.theory.spectra import Spectrum, spectrum
@@ -22,6 +25,12 @@ _FIRST_BUDGET = 50
 _RESOLUTION = 0.004  # the final spacing of step sizes, relative
 _MOST_SLIDES = 6
 _HESSIAN_PRODUCT = 2  # gradients
+
+# The winner is checked at these multiples of its step, and may take this many times longer there.
+_NEIGHBOURS = 1 + np.array([-1, -0.5, -0.2, 0, 0.2, 0.5, 1, 2, 4, 6, 9, 12, 16, 20]) / 100
+_SLACK = 3
+_MARGIN, _RAGGED_MARGIN = 1.01, 1.2
+_MOST_RETREATS = 6
 
 
 class Tuning(NamedTuple):
@@ -82,13 +91,17 @@ class _Sweeps:
         self.cost, self.evaluations = np.inf, 0
         self.point: list[float] = []
 
-    def run(self, windows: list[_Window]) -> list[float] | None:
-        """Try the windows, and return the most promising point so far; None if all blew up."""
-        grid = {"share": np.exp(windows[0].points), "friction": np.exp(windows[1].points)}
-        runs = sweep(self._problem, self._build, grid, max_steps=self._budget, **self._options)
+    def _sweep(self, shares: Any, frictions: Any, budget: Any, **options: Any) -> xr.Dataset:
+        grid, options = {"share": shares, "friction": frictions}, self._options | options
+        runs = sweep(self._problem, self._build, grid, max_steps=budget, **options)
         self.evaluations += int(
             (runs.get("gradient_evaluations", runs["steps"] + 1) + WINDOW).sum()
         )
+        return runs
+
+    def run(self, windows: list[_Window]) -> list[float] | None:
+        """Try the windows, and return the most promising point so far; None if all blew up."""
+        runs = self._sweep(np.exp(windows[0].points), np.exp(windows[1].points), self._budget)
 
         def least(cost: xr.DataArray) -> list[float]:
             place = np.unravel_index(np.nanargmin(cost.values), cost.shape)
@@ -101,6 +114,41 @@ class _Sweeps:
                 self._budget = int(self.cost)
         value = scores(runs, "value")
         return self.point or (None if value.isnull().all() else least(value))
+
+    def leave_a_margin(self) -> None:
+        """Shorten the winning step until its neighbours converge too, in the problem's own basis.
+
+        Near the edge of stability a run may converge by luck, which other rounding takes away.
+        Successes beyond a failure show such luck, and call for a wider margin. If no step has a
+        margin, the fastest that converged wins.
+        """
+        (share, friction), budget = np.exp(self.point), _SLACK * int(self.cost) + _FIRST_BUDGET
+        self.cost, self.point = np.inf, []
+        for _ in range(_MOST_RETREATS):
+            shares, budget = share * _NEIGHBOURS, min(budget, self._limit)
+            runs = self._sweep(shares, np.array([friction]), budget, rotate=False)
+            steps = scores(runs, "steps").fillna(np.inf).values.ravel()
+            failed = np.isinf(steps)
+            first = int(failed.argmax())
+            margin = _MARGIN if failed[first:].all() else _RAGGED_MARGIN
+            is_safe = not failed[margin >= _NEIGHBOURS].any()
+            is_safe = is_safe and self._converges_alone(share, friction)
+            best = int(abs(_NEIGHBOURS - 1).argmin() if is_safe else steps.argmin())
+            if is_safe or steps[best] < self.cost:
+                self.cost, self.point = float(steps[best]), list(np.log([shares[best], friction]))
+            if is_safe:
+                return
+            share = shares[max(first - 1, 0)] / (margin if first else _RAGGED_MARGIN)
+
+    def _converges_alone(self, share: float, friction: float) -> bool:
+        """Under `solve`, whose rounding differs. Only a nonlinear method can make much of that."""
+        method = self._build(float(share), float(friction))
+        if as_method(method).recurrence() is not None:
+            return True
+        goal = {name: self._options.get(name) for name in ("tol", "atol", "until", "metrics")}
+        solution = solve(self._problem, method, max_steps=self._limit, **goal)
+        self.evaluations += int(solution.gradient_evaluations)
+        return int(solution.status) == Status.CONVERGED
 
     def lengthen(self) -> bool:
         """Allow more steps, if no run has converged yet and the user's budget has room."""
@@ -157,6 +205,8 @@ def search(
     trials = _Sweeps(problem, space, L or 1.0, metric, -1 if maximize else 1, options)
     friction = _Window(np.log(0.1), np.log(2.5), 6, 0) if space.has_momentum else _Window(0, 1, 1)
     _zoom(trials, [_Window(0.0, 0.4, 14), friction])
+    if trials.point and metric == "steps" and "steps" not in options and trials.cost > 0:
+        trials.leave_a_margin()
     if not trials.point:
         raise ValueError(
             f"no step size that was tried gives a run that qualifies by {metric}: raise "
@@ -197,6 +247,7 @@ def tune(
     On a quadratic, given no goal, it is the one with the best asymptotic rate, in closed form.
     Otherwise small sweeps start around the edge of stability that the Hessian at the start
     predicts, and close in on the best run. A trial ends as soon as it diverges or falls behind.
+    The step with the fewest steps to converge is then shortened until it has a margin.
 
     Args:
         problem: any problem.
