@@ -139,7 +139,7 @@ def test_the_check_survives_selection_and_netcdf(tmp_path):
 def test_it_cannot_pass_on_nothing():
     runs = slow_runs()
     no_theory = runs[["steps", "status", "grad_norm", "rate"]]
-    for empty in (runs.isel(kappa=[]), runs.assign(rate=runs.rate * np.nan), no_theory):
+    for empty in (runs.isel(kappa=[]), runs.where(runs.kappa < 0), no_theory):
         with pytest.raises(AssertionError, match="nothing could be checked"):
             assert_contraction(empty)
 

@@ -2,12 +2,14 @@
 
 A step is clear if it is long enough, beside the rounding of x, to give a good rate. Where the
 steps at the stop are not, the window starts from a snapshot taken just before they ceased to be.
+
+Five steps cannot speak for a method whose next step may be of another kind, so one that searches
+or counts its steps has no rate. For any other, the rate must also square with the rest of the run.
 """
 
-import itertools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -16,11 +18,14 @@ from jaxgd.solver.batch import Batch, unpack
 from jaxgd.solver.run import Iterate, Run
 from jaxgd.solver.termination import STALL_EPSILONS, STALL_STEPS, Verdict
 from jaxgd.status import Status
-from jaxgd.theory.measurement import WINDOW, fit_products, inner_products
+from jaxgd.theory.linearization import sources, upstream
+from jaxgd.theory.measurement import ACCURACY, WINDOW, Fit, early_sum, fit_rate, inner_products
 
-SUMMARY = 3 * WINDOW - 1
+_PRODUCTS = 3 * WINDOW - 3
+SUMMARY = _PRODUCTS + 6
 """How many numbers `summarise` gives."""
 _VISIBLE_EPSILONS = 32
+_FAR_FALL = 1e-3  # a gradient that has changed by this factor has not been going in circles
 
 
 def _clear_share(eps: float) -> float:
@@ -57,22 +62,35 @@ class Snapshot(NamedTuple):
 
 def first_snapshot(batch: Batch, at: Iterate) -> Snapshot | None:
     """The first review fills it in. None if the method has no rate to measure."""
+    if at.trials is not None or _reads_a_counter(batch, at):
+        return None
     blank = {name: jnp.zeros_like(v) for name, v in batch.pack(at).items()}
     early = jnp.full(at.steps.shape, jnp.nan, trees.real_dtype(at.x))
     if batch.run.problem.is_quadratic:  # elsewhere the step is too dear to compile once more
-        squares = _window(batch, at, lambda step: batch.total(step * step))[1]
-        early = jnp.sqrt(squares.mean(axis=0))
+        early = batch.norm(early_sum(_window(batch, at)[1]))
     return Snapshot(blank, at.steps, early)
 
 
-def _window(
-    batch: Batch, start: Iterate, keep: Callable[[Array], Array] = lambda step: step
-) -> tuple[Iterate, Array]:
-    """Where the window from `start` ends, and what to `keep` of each flat step."""
+def _reads_a_counter(batch: Batch, at: Iterate) -> bool:
+    """Whether x depends on an integer in the method's state, as under a schedule."""
+    leaves, shape = jax.tree.flatten((at.x, at.state))
+    counters = {i for i, leaf in enumerate(leaves) if jnp.issubdtype(leaf.dtype, jnp.integer)}
+
+    def step(leaves: list[Any]) -> list[Any]:
+        x, state = jax.tree.unflatten(shape, leaves)
+        after = batch.each(Run.step, at._replace(x=x, state=state)).iterate
+        return jax.tree.leaves((after.x, after.state))
+
+    x = range(len(jax.tree.leaves(at.x)))
+    return bool(counters and counters & upstream(sources(step, leaves), x))
+
+
+def _window(batch: Batch, start: Iterate) -> tuple[Iterate, Array]:
+    """Where the window from `start` ends, and its flat steps."""
 
     def step(at: Iterate, _: None) -> tuple[Iterate, Array]:
         move = batch.each(Run.step, at)
-        return move.iterate.unevaluated(), keep(batch.flat(move.change))
+        return move.iterate.unevaluated(), batch.flat(move.change)
 
     return lax.scan(step, start.unevaluated(), length=WINDOW)
 
@@ -87,12 +105,39 @@ def take_snapshot(batch: Batch, old: Snapshot, at: Iterate, clarity: Array, due:
     return old._replace(packed=packed, next_step=next_step)
 
 
+class _Context(NamedTuple):
+    """What the rest of the run says of a window.
+
+    Attributes:
+        x_norm: at its start.
+        onward: the distance from its end to the run's.
+        first_step: the step at which it starts.
+        last_step: that at which the run ended.
+        fall: the last gradient norm over the first.
+        has_landed: 1 if a constraint or a penalty holds the run where it ended.
+    """
+
+    x_norm: Array
+    onward: Array
+    first_step: Array
+    last_step: Array
+    fall: Array
+    has_landed: Array
+
+
 def summarise(batch: Batch, start: Iterate, steps: Array, end: Iterate, verdict: Verdict) -> Array:
     """A few numbers for each run, from its window of `steps` from `start` to `end`."""
-    x = batch.flat(end.x)
-    onward = jnp.where(verdict.anchor_step > end.steps, batch.norm(verdict.anchor - x), 0)
-    lengths = jnp.stack([batch.norm(start.x), onward])
-    return jnp.concatenate([*inner_products(steps, batch.total), lengths])
+    fall = verdict.latest.grad_norm / verdict.first.grad_norm
+    context = _Context(
+        batch.norm(start.x),
+        batch.norm(verdict.anchor - batch.flat(end.x)),
+        start.steps,
+        verdict.anchor_step,
+        fall,
+        (fall <= 8 * trees.epsilon(start.x)) & (batch.run.restriction is not None),
+    )
+    rows = jnp.stack([row.astype(steps.dtype) for row in context])
+    return jnp.concatenate([*inner_products(steps, batch.total), rows])
 
 
 def judge(summary: Array, rewound: Any, eps: float) -> tuple[Array, Array, Array]:
@@ -100,19 +145,43 @@ def judge(summary: Array, rewound: Any, eps: float) -> tuple[Array, Array, Array
 
     `rewound` says that the window began at the snapshot.
     """
-    *products, (x_norm, onward) = jnp.split(summary, [WINDOW, 2 * WINDOW - 1, 3 * WINDOW - 3])
-    fit = fit_products((products[0], products[1], products[2]))
-    rate, lengths = lax.select_n(fit.best(eps * x_norm), *fit.estimates), fit.lengths
-    gap, clear = abs(1 - rate), least_clear(eps, x_norm)
-    visible = lengths[0] > _VISIBLE_EPSILONS * eps * x_norm
+    squares, next_door, two_apart, rest = jnp.split(summary, [WINDOW, 2 * WINDOW - 1, _PRODUCTS])
+    run, lengths = _Context(*rest), jnp.sqrt(squares)
+    fit = fit_rate((squares, next_door, two_apart), eps * run.x_norm)
+    rate, clear = fit.rate, least_clear(eps, run.x_norm)
+    is_clear = lengths[0] > clear
 
-    # A slow run takes small steps all along; if their ratios agree, they are good enough.
-    drift = sum(abs(after / before - rate) for before, after in itertools.pairwise(lengths))
-    steady = (gap < 0.01) & (drift < 0.1 * gap)
-    # An earlier rate says nothing of a run that went much further than that rate can take it.
-    outlived = (rate < 1) & (onward > 100 * (lengths[-2] + lengths[-1]) / gap**2 + clear)
-    good = visible & jnp.where(rewound, ~outlived, (lengths[0] > clear) | steady)
-    return jnp.where(good, rate, jnp.nan), jnp.sqrt(products[0].mean(axis=0)), good
+    # A slow run takes small steps all along. If their ratios agree, they are good enough.
+    drift = abs(lengths[1:] / lengths[:-1] - rate[None]).sum(axis=0)
+    steady = (abs(1 - rate) < 0.01) & (drift < 0.1 * abs(1 - rate))
+    good = jnp.where(
+        rewound,
+        _leads_to_the_end(fit, lengths[-1], run, clear),
+        (is_clear | steady) & ((rate == 1) | _explains_the_fall(rate, run)),
+    )
+    good &= lengths[0] > _VISIBLE_EPSILONS * eps * run.x_norm
+
+    # Steps that end all at once, at a corner of the feasible set, leave no snapshot of fading.
+    last = lengths[-1]
+    is_abrupt = jnp.where(run.first_step > 0, last == 0, is_clear & ((last == 0) | (last > clear)))
+    rate = jnp.where(rewound & (run.has_landed == 1) & is_abrupt, 0, jnp.where(good, rate, jnp.nan))
+    return rate, jnp.sqrt(squares.mean(axis=0)), good | is_clear
+
+
+def _leads_to_the_end(fit: Fit, last_length: Array, run: _Context, clear: Array) -> Array:
+    """Whether the run went on from an earlier window about as far as that rate would take it."""
+    rate, left = fit.rate, run.last_step - run.first_step - WINDOW
+    straight = last_length * rate * (1 - rate**left) / (1 - rate)
+    near = abs(run.onward - straight) <= ACCURACY * straight + clear
+    within = (rate < 1) & (run.onward <= 1.25 * fit.reach + clear)
+    return (left <= 0) | jnp.where(fit.is_straight, near, within)
+
+
+def _explains_the_fall(rate: Array, run: _Context) -> Array:
+    """False for a short stretch of a long cycle or of chaos, which has no bearing on the whole."""
+    half_way = rate ** (run.last_step / 2)
+    fell = run.fall <= jnp.maximum(4 * half_way / (1 - rate), _FAR_FALL)
+    return jnp.where(rate < 1, fell, run.fall >= jnp.minimum(half_way / 10, 1 / _FAR_FALL))
 
 
 class Measured(NamedTuple):

@@ -2,7 +2,7 @@
 
 `problem` may be a plain function. `iterates` is a `Solution` recorded with `history="x"`, or
 a pytree like x whose leaves have one more axis in front.
-Each assertion returns how many inequalities it checked.
+Each assertion returns how many inequalities it checked, and follows chex's conventions.
 """
 
 from collections.abc import Callable
@@ -20,33 +20,37 @@ from jaxgd.methods.mirror import DEFAULT_START, MAX_EXPONENT
 from jaxgd.problems.base import Problem
 from jaxgd.problems.objective import objective
 from jaxgd.solver.solution import Solution
-from jaxgd.testing.failure import assert_within_slack, fail_as_empty
+from jaxgd.testing.failure import Finding, assertion, nothing_checked
+from jaxgd.theory.rates import namespace
 from jaxgd.trees import Params
 
 ProblemLike: TypeAlias = Problem | Callable[[Params], Any]
+
+Result: TypeAlias = tuple[Any, list[Finding]]
 
 _ROUNDING = 64  # epsilons, of the terms of an inequality
 _POWER_STEPS = 100
 
 
-def _check(claim: str, unit: str, left: Any, right: Any, rounding: Any) -> int:
-    """Assert left ≤ right, entry by entry."""
-    left, right, rounding = (
-        np.ravel(a).astype(float) for a in np.broadcast_arrays(left, right, rounding)
-    )
-    if not left.size:
-        fail_as_empty(f"there is no {unit}")
-    with np.errstate(all="ignore"):
-        misses = np.where(
-            left <= right, 0, np.nan_to_num((left - right) / rounding, nan=np.inf, posinf=np.inf)
+def _check(claim: str, unit: str, sides: Any, real: Any = True, **numbers: Any) -> Result:
+    """Whether left ≤ right + rounding in each `real` entry. `numbers` fill in the claim."""
+    xp = namespace(sides, real)
+    left, right, rounding, real = (xp.ravel(a) for a in xp.broadcast_arrays(*sides, real))
+    count = xp.sum(real)
+    findings = [nothing_checked(count == 0, f"there is no {unit}")]
+    if left.size:
+        with np.errstate(all="ignore"):
+            misses = xp.nan_to_num((left - right) / rounding, nan=np.inf)
+        misses = xp.where(real & ~(left <= right), misses, 0)
+        worst, failures = misses.argmax(), xp.sum(misses > 1)
+        sentence = (
+            f"{claim} fails at {{failures:,}} of {{count:,}} {unit}s; worst is {unit} {{worst}}, "
+            "with {left:.9g} above {right:.9g}"
         )
-    worst = misses.argmax()
-    message = (
-        f"{claim} fails at {np.sum(misses > 1):,} of {left.size:,} {unit}s; worst is {unit} "
-        f"{worst}, with {left[worst]:.9g} above {right[worst]:.9g}"
-    )
-    assert_within_slack(misses, message)
-    return left.size
+        numbers |= {"failures": failures, "count": count, "worst": worst}
+        numbers |= {"left": left[worst], "right": right[worst]}
+        findings.append(Finding(failures > 0, sentence, numbers))
+    return count if xp is jnp else int(count), findings
 
 
 def _as_problem(problem: ProblemLike, points: Any, *, stacked: bool = True) -> Problem:
@@ -61,14 +65,21 @@ def _as_problem(problem: ProblemLike, points: Any, *, stacked: bool = True) -> P
     return objective(problem, jax.tree.map(lambda leaf: leaf[0], points) if stacked else points)
 
 
-def _points(problem: Problem, iterates: Any, consecutive: bool = True) -> Params:
-    if isinstance(iterates, Solution):
-        history = iterates.history
-        if "x" not in history or (consecutive and np.any(np.diff(history["step"]) != 1)):
-            raise ValueError('iterates must be recorded at every step: solve with history="x"')
-        count = int(np.sum(history["step"] <= int(iterates.steps)))
-        iterates = jax.tree.map(lambda leaf: leaf[:count], history["x"])
-    return jax.vmap(problem.params)(trees.as_floats(iterates))
+def _points(problem: Problem, iterates: Any, consecutive: bool = True) -> tuple[Params, Any]:
+    """The points, and which are real: a history goes on past the end of its run."""
+    if not isinstance(iterates, Solution):
+        points = jax.vmap(problem.params)(trees.as_floats(iterates))
+        return points, np.ones(len(jax.tree.leaves(points)[0]), bool)
+    history, options = iterates.history, iterates.options
+    if checks.is_traced(history):
+        has_gaps = bool(options and options.history and options.history.every != 1)
+    else:
+        has_gaps = bool(np.any(np.diff(history.get("step", [0])) != 1))
+    if "x" not in history or (consecutive and has_gaps):
+        raise ValueError('iterates must be recorded at every step: solve with history="x"')
+    real = history["step"].astype(np.int32) <= iterates.steps
+    count = len(real) if checks.is_traced(real) else int(np.sum(real))
+    return _points(problem, jax.tree.map(lambda leaf: leaf[:count], history["x"]))[0], real[:count]
 
 
 def _each_step(fn: Callable[..., Any], points: Params, *per_step: Any) -> Any:
@@ -80,9 +91,10 @@ def _each_step(fn: Callable[..., Any], points: Params, *per_step: Any) -> Any:
     return jax.jit(jax.vmap(fn))(before, after, *columns)
 
 
+@assertion(when_disabled=0)
 def assert_descent_lemma(
     problem: ProblemLike, iterates: Any, L: float, step_size: Any = None
-) -> int:
+) -> Result:
     """Assert f(x⁺) ≤ f(x) + gᵀ(x⁺ − x) + L‖x⁺ − x‖²/2 at every step.
 
     With `step_size`, a number or one per step, assert what follows for gradient descent instead:
@@ -105,11 +117,13 @@ def assert_descent_lemma(
         terms = abs(value) + x_norm * (trees.norm(grad) + L * (trees.norm(taken) + eps * x_norm))
         return rise, bound, eps * terms
 
-    found = _each_step(sides, _points(problem, iterates), 0.0 if step_size is None else step_size)
-    return _check(f"the descent lemma with L = {L:g}", "step", *found)
+    points, real = _points(problem, iterates)
+    found = _each_step(sides, points, 0.0 if step_size is None else step_size)
+    return _check("the descent lemma with L = {L:g}", "step", found, real[1:], L=L)
 
 
-def assert_smooth(problem: ProblemLike, L: float, points: Any = None, *, seed: int = 0) -> int:
+@assertion(when_disabled=0)
+def assert_smooth(problem: ProblemLike, L: float, points: Any = None, *, seed: int = 0) -> Result:
     """Assert that no curvature exceeds L, which makes the gradient L-Lipschitz.
 
     Power iteration finds the greatest curvature at each of `points`, which are given as iterates
@@ -121,13 +135,14 @@ def assert_smooth(problem: ProblemLike, L: float, points: Any = None, *, seed: i
     start, unravel = trees.ravel_real(problem.start)
     rng = np.random.default_rng(seed)
     if points is None:
-        radii = np.r_[0, np.geomspace(1e-2, 10, 31)][:, None] * (1 + float(trees.max_abs(start)))
+        radii = np.r_[0, np.geomspace(1e-2, 10, 31)][:, None]
         offsets = (radii * rng.normal(size=(32, start.size))).astype(start.dtype)
-        points = jax.vmap(unravel)(start[None] + offsets)
-        inside = jnp.isfinite(jax.vmap(problem.value)(points))
-        points = jax.tree.map(lambda leaf: leaf[inside], points)
+        points = jax.vmap(unravel)(start[None] + offsets * (1 + trees.max_abs(start)))
+        real = jnp.isfinite(jax.vmap(problem.value)(points))
+        order = jnp.argsort(~real, stable=True)  # so that the points in the domain are neighbours
+        points, real = jax.tree.map(lambda leaf: leaf[order], (points, real))
     else:
-        points = _points(problem, points, consecutive=False)
+        points, real = _points(problem, points, consecutive=False)
     probe, eps = (
         unravel(jnp.asarray(rng.normal(size=start.size), start.dtype)),
         trees.epsilon(points),
@@ -149,14 +164,14 @@ def assert_smooth(problem: ProblemLike, L: float, points: Any = None, *, seed: i
             _ROUNDING * eps * terms,
         )
 
-    count = _check(
-        f"curvature ≤ {L:g}", "point", jax.jit(jax.vmap(steepest))(points), L, _ROUNDING * eps * L
-    )
-    if count == 1:
-        return count
-    return count + _check(f"‖g(x) − g(y)‖ ≤ {L:g}·‖x − y‖", "pair", *_each_step(secant, points))
+    curvatures = jax.jit(jax.vmap(steepest))(points), L, _ROUNDING * eps * L
+    count, findings = _check("curvature ≤ {L:g}", "point", curvatures, real, L=L)
+    claim = "‖g(x) − g(y)‖ ≤ {L:g}·‖x − y‖"
+    pairs, (_, *failures) = _check(claim, "pair", _each_step(secant, points), real[1:], L=L)
+    return count + pairs, findings + failures
 
 
+@assertion(when_disabled=0)
 def assert_average_gap(
     problem: ProblemLike,
     average: Solution | Params,
@@ -164,23 +179,24 @@ def assert_average_gap(
     R: float,
     G: float,
     T: int | None = None,
-) -> int:
+) -> Result:
     """Assert f(x̄) − f* ≤ RG/√T for the mean x̄ of T iterates, as a point or as a `Solution`."""
     problem = _as_problem(problem, average, stacked=False)
     if isinstance(average, Solution):
-        average, T = average.x, int(average.steps) if T is None else T
+        average, T = average.x, average.steps if T is None else T
     if T is None:
         raise ValueError("T, the number of iterates in the mean, is needed with a bare point")
     bound = (
         checks.at_least("R", R, 0)
         * checks.at_least("G", G, 0)
-        / checks.whole_number("T", T, 1) ** 0.5
+        / namespace(T).asarray(checks.whole_number("T", T, 1), float) ** 0.5
     )
     value = problem(average)
     rounding = _ROUNDING * trees.epsilon(value) * abs(value)
-    return _check("f − f* ≤ RG/√T", "mean", value - f_min, bound, rounding)
+    return _check("f − f* ≤ RG/√T", "mean", (value - f_min, bound, rounding))
 
 
+@assertion(when_disabled=0)
 def assert_bregman_decrease(
     problem: ProblemLike,
     iterates: Any,
@@ -189,7 +205,7 @@ def assert_bregman_decrease(
     f_min: float | None = None,
     step_size: Any = None,
     signed: bool = False,
-) -> int:
+) -> Result:
     """Assert D(z, x⁺) ≤ D(z, x) − αf at every step, for the relative entropy D.
 
     Args:
@@ -201,8 +217,8 @@ def assert_bregman_decrease(
         signed: the iterates are u − v from `eg_pm`, and z may have either sign.
     """
     problem = _as_problem(problem, iterates)
-    points, z = _points(problem, iterates), trees.flat(problem.params(solution))
-    if not signed and (z < 0).any():
+    (points, real), z = _points(problem, iterates), trees.flat(problem.params(solution))
+    if not signed and not checks.is_traced(z) and (np.asarray(z) < 0).any():
         raise ValueError("solution must not be negative; pass signed=True for eg_pm")
     first = trees.flat(jax.tree.map(lambda leaf: leaf[0], points))
     product = jnp.where(first == 0, DEFAULT_START**2, 2 * first**2)  # u·v never changes
@@ -228,4 +244,4 @@ def assert_bregman_decrease(
         return kl_div(target, then).sum(), before - alpha * gap, rounding
 
     found = _each_step(sides, points, 0.0 if step_size is None else step_size)
-    return _check("D(z, x⁺) ≤ D(z, x) − αf", "step", *found)
+    return _check("D(z, x⁺) ≤ D(z, x) − αf", "step", found, real[1:])

@@ -16,7 +16,7 @@ import optax
 import xarray as xr
 from jax import Array, lax
 
-from jaxgd import tracing, trees
+from jaxgd import checks, tracing, trees
 from jaxgd.methods.base import Method, Recurrence, Step
 from jaxgd.methods.modifiers import preconditioned
 from jaxgd.methods.optax_bridge import as_method, is_method
@@ -25,11 +25,13 @@ from jaxgd.preconditioners import Preconditioner
 from jaxgd.problems.base import MAX_EIGENBASIS_DIM, Problem
 from jaxgd.problems.quadratic import modes_of
 from jaxgd.problems.training import Training
-from jaxgd.sweeps.dataset import RECURRENCE_VARIABLES
-from jaxgd.testing.expectation import SETTLED, Expectation, nudged_factors, settled_slack
+from jaxgd.status import Status
+from jaxgd.testing.comparisons import SETTLED
+from jaxgd.testing.expectation import NO_THEORY, Bounded, Expectation, nudged_factors
 from jaxgd.testing.records import Record, grid_names, per_cell
 from jaxgd.theory.linearization import Linearized, NoRate
-from jaxgd.theory.measurement import WINDOW, Fit, fit_rate
+from jaxgd.theory.measurement import WINDOW, early_sum
+from jaxgd.theory.rates import namespace, roots
 from jaxgd.theory.spectra import eigenpairs
 from jaxgd.theory.stepping import Position, first_position, next_position
 from jaxgd.trees import Params, matmul
@@ -64,7 +66,8 @@ class _Replay(NamedTuple):
     at: Position
     end: Params
     window_start: Params
-    window: Array
+    early: Array
+    late: Array
     apart: Array  # the farthest that a twin has been from the replay, relative to x
 
 
@@ -91,18 +94,19 @@ def _replay_with_twins(
     def advance(k: Array, replay: _Replay) -> _Replay:
         keys = jax.random.split(jax.random.key(k), len(shakes))
         at, change, x = jax.vmap(shaken)(shakes, keys, replay.at)
-        due = jnp.arange(WINDOW, dtype=k.dtype)[None, :, None] == k - first
+        places = jnp.arange(WINDOW, dtype=k.dtype)[None, :, None]
         apart = trees.max_abs(x - x[:1]) / (trees.max_abs(x) + floor.max())
         return _Replay(
             at,
             trees.where(k < steps, at.x, replay.end),
             trees.where(k < first, at.x, replay.window_start),
-            jnp.where(due, change[:, None, :], replay.window),
+            jnp.where(places == k, change[:, None, :], replay.early),
+            jnp.where(places == k - first, change[:, None, :], replay.late),
             jnp.where(k < steps, jnp.maximum(replay.apart, apart), replay.apart),
         )
 
     window = jnp.zeros((len(shakes), WINDOW, floor.size), floor.dtype)
-    blank = _Replay(trees.cast_like(start, start), start.x, start.x, window, shakes[0])
+    blank = _Replay(trees.cast_like(start, start), start.x, start.x, window, window, shakes[0])
     return lax.fori_loop(0, jnp.maximum(steps, first + WINDOW), advance, blank)
 
 
@@ -110,14 +114,20 @@ def _flat_gradient(problem: Problem, x: Params) -> Array:
     return trees.flat(problem.evaluate(x).grad)
 
 
-def _gradient_norm(problem: Problem, replay: _Replay, steps: Array) -> tuple[Array, Array]:
-    grads = jax.vmap(partial(_flat_gradient, problem))(replay.end)
-    norm, start = trees.norm(grads[0]), trees.norm(problem.evaluate(problem.start).grad)
-    eps = trees.epsilon(problem.start)
-    slack = _SAFETY * (jax.vmap(trees.norm)(grads - grads[:1]).max() + eps * (norm + start))
-    together = replay.apart < 1e-2 * eps**0.25
-    telling = (steps > 0) & together & (slack < jnp.maximum(norm, start) / 2)
-    return norm, jnp.where(telling, slack, jnp.inf)
+def _among_twins(vectors: Array, rounding: Array, size: float = 1) -> Bounded:
+    """The norm of the replay's vector, over √`size`, and how far its twins' are from it."""
+    apart = jax.vmap(trees.norm)(vectors - vectors[:1]).max() / size**0.5
+    norm = trees.norm(vectors[0]) / size**0.5
+    return Bounded(norm, _SAFETY * (apart + trees.epsilon(vectors) * norm + rounding))
+
+
+def _rate_error(window: Array, rate: Array) -> tuple[Array, Array]:
+    """How far from `rate` the steps shrink: in length or, for a wave, in the area between two."""
+    window /= trees.max_abs(window)
+    squares = jnp.sum(window * window, axis=1)
+    areas = squares[1:-1] - jnp.sum(window[:-2] * window[2:], axis=1)
+    plain, wave = (abs(jnp.sqrt(abs(a[1:] / a[:-1])) - rate).max() for a in (squares, areas))
+    return jnp.fmin(plain, wave), wave < plain
 
 
 def _local_rate(
@@ -140,32 +150,54 @@ def _local_rate(
     return jnp.where(near, there, jnp.nan), drift + nudged - there
 
 
+class _Ending(NamedTuple):
+    steps: Array
+    rate_step: Array
+    status: Array
+
+
 def _expect(
     problem: Problem,
     methods: Callable[[Array], Method],
     factors: Callable[[Array], Any],
-    steps: Array,
-    rate_step: Array,
+    ending: _Ending,
 ) -> Expectation:
+    steps, rate_step, status = ending
     replay, eps = (
         _replay_with_twins(problem, methods, steps, rate_step),
         trees.epsilon(problem.start),
     )
-    norm, norm_slack = _gradient_norm(problem, replay, steps)
     x = jax.tree.map(lambda leaf: leaf[0], replay.window_start)
+    start, noise = trees.norm(problem.evaluate(problem.start).grad), eps * trees.norm(x)
+    early = _among_twins(jax.vmap(early_sum)(replay.early), eps * trees.norm(problem.start))
+    late = _among_twins(replay.late, noise, WINDOW)
+    end = _among_twins(jax.vmap(partial(_flat_gradient, problem))(replay.end), eps * start)
+    together = (steps > 0) & (replay.apart < 1e-2 * eps**0.25)
+    late, end = (
+        Bounded(value, jnp.where(together, slack, jnp.inf)) for value, slack in (late, end)
+    )
+    found = NO_THEORY._replace(
+        initial_grad_norm=Bounded(start, jnp.inf),
+        early_step_norm=early,
+        late_step_norm=late,
+        grad_norm=end,
+        is_telling=100 * end.slack < end.value,
+    )
     if trees.size(x) > MAX_EIGENBASIS_DIM:
-        return Expectation(norm, norm_slack, False, jnp.nan, 0.0, jnp.inf)
+        return found
     rate, rounding = _local_rate(problem, x, methods(jnp.zeros(())).preconditioner(), factors)
-    fits, noise = jax.vmap(fit_rate)(replay.window), eps * trees.norm(x)
-    choices = jnp.stack([jax.vmap(Fit.best, (0, None, None))(fits, noise, k) for k in (0.5, 2)])
-    slack = settled_slack(fits, choices, rate, replay.window[0], noise, eps)
-    slack = jnp.where(jnp.isfinite(norm_slack), slack, jnp.inf)
-    return Expectation(norm, norm_slack, False, rate, jnp.nan_to_num(rounding), slack)
+    errors, is_wave = jax.vmap(_rate_error, (0, None))(replay.late, rate)
+    error = jnp.where(together, _SAFETY / 2 * (errors.max() + noise / late.value), jnp.inf)
+    # A Hessian speaks only for a run that is on its way in. One that cycles may have the same.
+    arrived = (status == Status.CONVERGED.value) | (end.value <= end.slack)
+    arrived = together & (arrived | (error < SETTLED * abs(1 - rate)))
+    predicted = Bounded(jnp.where(arrived, rate, jnp.nan), jnp.nan_to_num(rounding))
+    return found._replace(rate=predicted, rate_error=error, is_wave=is_wave[0])
 
 
 @tracing.jit
-def replay_recurrence(
-    problem: Problem, M: Preconditioner | None, law: Recurrence, steps: Array, rate_step: Array
+def _replay_recurrence(
+    problem: Problem, M: Preconditioner | None, law: Recurrence, ending: _Ending
 ) -> Expectation:
     """The `Expectation` for a run of a method with this closed form and preconditioner."""
 
@@ -174,12 +206,17 @@ def replay_recurrence(
         plain = _ClosedForm(Recurrence(gain, momentum, lag, law.chebyshev))
         return plain if M is None else preconditioned(plain, M)
 
-    factors = partial(nudged_factors, law, epsilon=trees.epsilon(problem.start))
-    return _expect(problem, method, factors, steps, rate_step)
+    def factors(eigenvalues: Array) -> tuple[Array, Array]:
+        each = roots(law, eigenvalues)
+        return each.larger, nudged_factors(
+            each, law.gain * eigenvalues, trees.epsilon(problem.start)
+        )
+
+    return _expect(problem, method, factors, ending)
 
 
 @tracing.jit
-def replay_method(problem: Problem, method: Method, steps: Array, rate_step: Array) -> Expectation:
+def _replay_method(problem: Problem, method: Method, ending: _Ending) -> Expectation:
     """The `Expectation` for a linear method that has no `Recurrence`, from its own step."""
     linear = Linearized(method, problem.start)
 
@@ -187,7 +224,19 @@ def replay_method(problem: Problem, method: Method, steps: Array, rate_step: Arr
         found = linear.factors(eigenvalues)
         return found, found + trees.epsilon(problem.start) ** 0.5  # what a double root may lose
 
-    return _expect(problem, lambda _: method, factors, steps, rate_step)
+    return _expect(problem, lambda _: method, factors, ending)
+
+
+@tracing.jit
+def _early_step_norm(problem: Problem, method: Method) -> Array:
+    """What a run records only on a quadratic, from the method's own step."""
+
+    def step(at: Position, _: None) -> tuple[Position, Array]:
+        ahead, change = next_position(method, problem, at)
+        return trees.cast_like(ahead, at), change
+
+    first = first_position(method, problem, problem.start)
+    return trees.norm(early_sum(lax.scan(step, trees.cast_like(first, first), length=WINDOW)[1]))
 
 
 def _built(name: str, source: Any, cells: xr.DataArray, chosen: Any) -> Iterator[tuple[Any, Any]]:
@@ -205,38 +254,79 @@ def _built(name: str, source: Any, cells: xr.DataArray, chosen: Any) -> Iterator
         yield source(**dict(zip(labels, values, strict=True))), group
 
 
-def _replay(problem: Problem, method: Method, law: Any, lengths: np.ndarray) -> Expectation:
-    if np.isnan(law).any():
-        return replay_method(problem, method, *lengths)
-    law = Recurrence(*map(float, law))
-    return replay_recurrence(problem, method.preconditioner(), law, *lengths)
+def _replay(problem: Problem, method: Method, law: Any, ending: _Ending) -> Expectation:
+    if checks.is_traced(law):
+        law = [jnp.asarray(c, trees.real_dtype(problem.start)) for c in law]
+    elif np.isnan(law := list(map(float, law))).any():
+        return _replay_method(problem, method, ending)
+    return _replay_recurrence(problem, method.preconditioner(), Recurrence(*law), ending)
 
 
-def add_replays(theory: Expectation, derived: np.ndarray, record: Record) -> str | None:
-    """Fill in the runs that `theory` lacks, and mark those `derived`. Says why if it left some."""
-    runs, cells, refusal = record.runs, record.runs["steps"], record.refusal
-    if record.problem is None or record.method is None or "rate_step" not in runs:
-        return refusal
-    lengths = np.stack([per_cell(runs[name], cells) for name in ("steps", "rate_step")], axis=1)
-    lacking = np.flatnonzero(np.isfinite(lengths).all(axis=1) & (theory.rate == np.inf))
-    laws = [per_cell(runs[name], cells) for name in RECURRENCE_VARIABLES if name in runs]
-    for problem, group in _built("problem", record.problem, cells, lacking):
+def _lacking(record: Record) -> np.ndarray:
+    """The runs that have no closed form."""
+    runs, quadratics = record.runs, record.quadratics
+    if checks.is_traced(runs, quadratics, record.recurrence):
+        return np.arange(record.cells.size if quadratics is None else 0)
+    lacks = np.isfinite(runs.steps + runs.rate_step)
+    if quadratics is not None and record.recurrence is not None:
+        lacks &= np.isnan(record.recurrence.gain + quadratics.modes.epsilon[quadratics.rows])
+    return np.flatnonzero(lacks)
+
+
+def _put(column: Any, size: int, values: dict[int, Any]) -> Any:
+    """A column with an entry for each run, some of them replaced."""
+    xp, places = namespace(column, values), np.array(list(values), int)
+    whole = xp.array(xp.broadcast_to(column, size))
+    if xp is jnp:
+        return whole.at[places].set(
+            jnp.array([jnp.asarray(v, whole.dtype) for v in values.values()])
+        )
+    whole[places] = list(values.values())
+    return whole
+
+
+def with_replays(record: Record) -> tuple[Record, Expectation]:
+    """What to expect of the runs that have no closed form. The record says why if some are left."""
+    runs, cells, refusal = record.runs, record.cells, record.refusal
+    if record.problem is None or record.method is None:
+        return record, NO_THEORY
+    found: dict[int, Expectation] = {}
+    early: dict[int, Any] = {}
+    derived: dict[int, bool] = {}
+    columns = runs.steps, runs.rate_step, runs.status
+    xp = namespace(columns)
+    endings = [
+        xp.broadcast_to(xp.nan_to_num(c, nan=-1), cells.size).astype(np.int32) for c in columns
+    ]
+    for problem, group in _built("problem", record.problem, cells, _lacking(record)):
         if isinstance(problem, Training):
             refusal = "a loss that changes from step to step has no rate"
             continue
         problem = problem.traced()
         for source, chosen in _built("method", record.method, cells, group):
             method = as_method(source)
-            for cell in chosen:
-                law: Any = [column[cell] for column in laws]
-                if not law or np.isnan(law).any():
-                    try:
-                        law = method.recurrence() or Linearized(method, problem.start).recurrence
-                    except NoRate as error:
-                        refusal = str(error)
-                        break
-                found = _replay(problem, method, law, lengths[cell].astype(np.int32))
-                for column, value in zip(theory, jax.device_get(found), strict=True):
-                    column[cell] = value
-                derived[cell] = method.recurrence() is None
-    return refusal
+            declared = method.recurrence()
+            try:
+                law = declared or Linearized(method, problem.start).recurrence
+            except NoRate as error:
+                refusal = str(error)
+                continue
+            is_one = not any(map(np.ndim, law))  # else it is a batch, with a method for each run
+            if declared and is_one and not problem.is_quadratic and len(chosen):
+                early |= dict.fromkeys(chosen, _early_step_norm(problem, method))
+            for run in chosen:
+                own = law if is_one else [column[run] for column in record.recurrence or ()]
+                found[run] = _replay(problem, method, own, _Ending(*(c[run] for c in endings)))
+                derived[run] = declared is None
+    if not found:
+        return record._replace(refusal=refusal), NO_THEORY
+
+    def gathered(blank: Any, *values: Any) -> Any:
+        return _put(blank, cells.size, dict(zip(found, values, strict=True)))
+
+    record = record._replace(
+        runs=runs._replace(early_step_norm=_put(runs.early_step_norm, cells.size, early)),
+        derived=_put(record.derived, cells.size, derived),
+        refusal=refusal,
+    )
+    return record, jax.tree.map(gathered, NO_THEORY, *found.values())

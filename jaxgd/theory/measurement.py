@@ -2,11 +2,12 @@
 
 A ratio of norms will not do: with complex roots it swings by tens of percent. Instead a
 two-term recurrence r² − s·r + p is fitted, using inner products only, so that the result does
-not depend on the basis.
+not depend on the basis. Every estimate is tested on steps that could have contradicted it.
 """
 
-from collections.abc import Callable
-from functools import partial
+import functools
+import itertools
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -16,36 +17,23 @@ from jaxgd.theory.rates import larger_root
 
 WINDOW = 5
 """How many steps a measurement takes."""
-
-_row_sums = partial(jnp.sum, axis=-1)
+ACCURACY = 0.04
+"""The most by which a window may contradict its rate ρ, as a share of |1 − ρ|."""
 
 
 class Fit(NamedTuple):
-    """Three estimates of a rate, from the plainest to the most refined, and their evidence."""
+    """What a window shows.
 
-    estimates: list[Array]
-    lengths: list[Array]  # of the steps
-    unit: Array  # a squared length, in which the rest is given
-    energy: Array
-    q: list[Array]
-    spread: Any
+    Attributes:
+        rate: NaN if the steps follow no recurrence, or rounding hides it. It is exactly 1 only
+            for a cycle.
+        is_straight: the steps all point the same way and shrink by `rate` each.
+        reach: otherwise, a bound on how much further such steps can lead.
+    """
 
-    def best(self, noise: Array, leeway: Array | float = 1, eps: Any = None) -> Array:
-        """Which estimate to believe, if each step is uncertain by `noise` in norm.
-
-        `eps` is the precision of the sums, to judge as a run in another dtype would.
-        """
-        q, eps = self.q, jnp.finfo(self.energy.dtype).eps if eps is None else eps
-        blur = noise * jnp.sqrt(self.energy / self.unit) + eps * self.energy
-        geometric = abs(q[2] * q[0] - q[1] ** 2) <= 0.2 * leeway * q[1] ** 2
-        two_term = (abs(q[0]) > 8 * blur) & geometric
-        one_term = sum(map(abs, q)) < 1e-3 * leeway * self.spread + 8 * blur
-        return jnp.where(one_term & (self.spread > 1000 * blur), 2, two_term.astype(int))
-
-
-def fit_rate(d: Array, total: Callable[[Array], Array] = _row_sums) -> Fit:
-    """Fit `WINDOW` rows x₊ − x. `total` sums each row."""
-    return fit_products(inner_products(d, total))
+    rate: Array
+    is_straight: Array
+    reach: Array
 
 
 def inner_products(d: Array, total: Callable[[Array], Array]) -> tuple[Array, Array, Array]:
@@ -53,29 +41,83 @@ def inner_products(d: Array, total: Callable[[Array], Array]) -> tuple[Array, Ar
     return total(d * d), total(d[:-1] * d[1:]), total(d[:-2] * d[2:])
 
 
-def fit_products(products: tuple[Array, Array, Array]) -> Fit:
-    """`fit_rate` from the `inner_products`. Any further axes that they have are runs."""
+def early_sum(steps: Iterable[Any]) -> Any:
+    """The first steps of a run added up, each with half the weight of the one before.
+
+    Its norm grows with the step size and with the momentum in every mode, so errors in them
+    cannot cancel, as they do in the distance travelled once a mode has arrived.
+    """
+    return sum(step / 2**place for place, step in enumerate(steps))
+
+
+def _furthest(values: Iterable[Array], centre: Array) -> Array:
+    return functools.reduce(jnp.maximum, (abs(value - centre) for value in values))
+
+
+def fit_rate(products: tuple[Array, Array, Array], noise: Any) -> Fit:
+    """Fit the `inner_products` of `WINDOW` steps x₊ − x, each uncertain by `noise` in norm.
+
+    Any further axes that the products have are runs.
+    """
     unit = products[0][0] + products[0][-1]
-    scale = 1 / unit
+    scale, eps = 1 / unit, jnp.finfo(unit.dtype).eps
     same, next_door, two_apart = ([scale * product for product in row] for row in products)
     # Inner products of the early, the middle and the late three steps, each taken as one vector.
-    ee, mm, ll = sum(same[:-2]), sum(same[1:-1]), sum(same[2:])
+    ee, mm = sum(same[:-2]), sum(same[1:-1])
     em, ml, el = sum(next_door[:-1]), sum(next_door[1:]), sum(two_apart)
+    energy = jnp.maximum(ee, mm)
+    blur = noise * jnp.sqrt(energy * scale) + eps * energy
+
+    # One mode, or many with nearly one factor: the lengths form a geometric sequence. The phase
+    # of a slow wave looks the same, except that its ratios fall by about |1 − ρ|² a step.
+    ratio = jnp.sqrt(mm / ee)
+    faded = jnp.minimum((100 * noise) ** 2 * scale, same[0] / 100)  # such a step says nothing
+    ratios = [
+        jnp.where(before <= faded, ratio, jnp.sqrt(after / before))
+        for before, after in itertools.pairwise(same)
+    ]
+    gap, fall = abs(1 - ratio), (ratios[0] + ratios[1] - ratios[2] - ratios[3]) / 4
+    ratio_error = jnp.where(fall <= gap**2 / 2 + blur / energy, _furthest(ratios, ratio), jnp.inf)
 
     # Of each mode, Q = ‖d₊‖² − d·d₊₊ is multiplied by p at every step, whatever its phase;
     # then d₊₊ + p·d = s·d₊ gives s.
     q = [square - product for square, product in zip(same[1:], two_apart, strict=False)]
-    p = q[1] / q[0]
-    s = jnp.sqrt(jnp.maximum(ll + 2 * p * el + p**2 * ee, 0) / mm)
+    # An exact line search turns by a right angle, so s = 0, and only fading modes say otherwise.
+    zigzags = sum(map(abs, next_door)) < 1e-6 * energy + 8 * blur
+
+    def root(first: int, count: int) -> Array:
+        p = q[first + 1] / q[first]
+        early, middle, late = (sum(same[first + i :][:count]) for i in range(3))
+        squares = late + 2 * p * sum(two_apart[first:][:count]) + p**2 * early
+        s = jnp.where(zigzags & (p < 0), 0, jnp.sqrt(jnp.maximum(squares, 0) / middle))
+        return larger_root(s, p, s**2 - 4 * p)
+
+    two_term, halves = root(0, 3), (root(0, 2), root(1, 2))
+    two_term_error = jnp.where(abs(q[0]) > 8 * blur, _furthest(halves, two_term), jnp.inf)
 
     # Q vanishes when every mode is a single geometric sequence. Two Lanczos steps then tell
     # the slowest from its neighbours.
     mean = em / ee
     spread = mm - mean * em
     other = (ml - mean * (mm + el) + mean**2 * em) / spread
-    other *= 1 - 8 * jnp.finfo(unit.dtype).eps * mm / spread  # it must not win by rounding alone
+    other *= 1 - 8 * eps * mm / spread  # it must not win by rounding alone
     lanczos = (abs(mean + other) + jnp.sqrt((mean - other) ** 2 + 4 * spread / ee)) / 2
+    is_one_term = (sum(map(abs, q)) < 1e-3 * spread + 8 * blur) & (spread > 1000 * blur)
 
-    estimates = [jnp.sqrt(mm / ee), larger_root(s, p, s**2 - 4 * p), lanczos]
-    lengths = list(jnp.sqrt(products[0]))
-    return Fit(estimates, lengths, unit, jnp.maximum(ee, mm), q, spread)
+    def share(estimate: Array, error: Array) -> Array:
+        return jnp.nan_to_num(error / (ACCURACY * abs(1 - estimate) + 16 * eps), nan=jnp.inf)
+
+    ratio_share, two_term_share = share(ratio, ratio_error), share(two_term, two_term_error)
+    rate = jnp.where(ratio_share <= 1, ratio, jnp.nan)
+    rate = jnp.where(is_one_term, lanczos, jnp.where(two_term_share <= 1, two_term, rate))
+    is_aligned = (em > 0) & (em**2 > 0.99 * ee * mm) & (abs(rate - ratio) < gap / 2 + 16 * eps)
+    is_wave = (two_term_share <= 1) & (abs(rate**2 - q[1] / q[0]) <= 4 * eps)
+    # Aligned steps that keep their length may only be shrinking too slowly to tell.
+    level = jnp.where(is_aligned & ~is_wave, jnp.nan, 1)
+
+    # A slow wave that is about to turn has short steps and far to go: (d₊ − p·d)/(1 − s + p).
+    p = rate**2
+    pushed = abs(same[-1] - 2 * p * next_door[-1] + p**2 * same[-2])
+    of_wave = jnp.sqrt(pushed * unit) / abs(1 - (ml + p * em) / mm + p)
+    reach = jnp.sqrt(products[0].max(axis=0)) / (1 - rate) + jnp.nan_to_num(of_wave)
+    return Fit(jnp.where(abs(rate - 1) <= 8 * eps, level, rate), is_aligned & ~is_wave, reach)

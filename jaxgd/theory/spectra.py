@@ -13,7 +13,7 @@ from jaxgd import checks, tracing, trees
 from jaxgd.preconditioners import Preconditioner, as_preconditioner
 from jaxgd.problems.base import MAX_EIGENBASIS_DIM, Modes, Problem, require_problem
 from jaxgd.problems.objective import as_problem
-from jaxgd.problems.quadratic import ROUNDING, ConstantHessian, Quadratic, modes_of
+from jaxgd.problems.quadratic import ROUNDING, ConstantHessian, Quadratic, mode_error, modes_of
 from jaxgd.problems.training import Training
 from jaxgd.theory.lanczos import extremes
 from jaxgd.trees import Params, Scalar, matmul
@@ -246,4 +246,9 @@ def _preconditioned_modes(problem: Problem, preconditioner: Preconditioner) -> t
     eigenvalues, shapes, magnified = eigenpairs(problem, x, preconditioner)
     gradient, at_zero = (matmul(problem.evaluate(point).grad, shapes) for point in (x, 0 * x))
     modes = modes_of(eigenvalues, gradient, jnp.linalg.solve(shapes, x), trees.norm(at_zero), 1)
-    return modes._replace(epsilon=modes.epsilon * magnified), shapes
+
+    def in_modes(v: Array) -> Array:
+        return matmul(problem.hvp(x, matmul(shapes, v)), shapes)
+
+    error = mode_error(modes, jnp.eye(x.size, dtype=x.dtype), in_modes, gradient)
+    return modes._replace(epsilon=modes.epsilon * magnified, error=error), shapes

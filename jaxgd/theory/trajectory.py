@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from jaxgd import checks, tracing, trees
 from jaxgd.methods.base import Method, Recurrence
-from jaxgd.theory.rates import as_eigenvalues, recurrence_of, roots
+from jaxgd.theory.rates import as_eigenvalues, namespace, recurrence_of, roots
 
 _LONGEST_WALK = 2**20
 _LONGEST_FORECAST = 2**31 - 1
@@ -18,7 +18,8 @@ _LONGEST_FORECAST = 2**31 - 1
 def first_state(recurrence: Recurrence, eigenvalues: Array) -> tuple[Array, Array]:
     """The error after one step from a unit error, and the change that led to it."""
     change = -recurrence.gain * eigenvalues
-    change = jnp.where(recurrence.chebyshev == 1, (change + recurrence.momentum - 1) / 2, change)
+    opening = (change + recurrence.momentum - 1) / 2
+    change = namespace(change).where(recurrence.chebyshev == 1, opening, change)
     return 1 + change, change
 
 
@@ -28,8 +29,9 @@ def weight_at(recurrence: Recurrence, steps: Array) -> Array:
     Chebyshev's error is Tₖ(t)/Tₖ(σ). Times qᵏ, the numerator obeys the limiting recurrence and
     the denominator is (1 + q²ᵏ)/2.
     """
-    momentum = jnp.asarray(recurrence.momentum, float)
-    return jnp.where(recurrence.chebyshev == 1, 2 / (1 + momentum ** steps.astype(float)), 1)
+    xp = namespace(recurrence, steps)
+    momentum = xp.asarray(recurrence.momentum, float)
+    return xp.where(recurrence.chebyshev == 1, 2 / (1 + momentum ** steps.astype(float)), 1)
 
 
 def next_state(
@@ -42,20 +44,28 @@ def next_state(
 
 
 def state_after(recurrence: Recurrence, eigenvalues: Array, steps: Array) -> tuple[Array, Array]:
-    """`first_state` moved on to step `steps` ≥ 1, by a 2×2 matrix power per mode."""
-    start = first_state(recurrence, eigenvalues)
-    one, zero = jnp.ones_like(start[0]), jnp.zeros_like(start[0])
-    matrix = tuple(next_state(recurrence, eigenvalues, *e) for e in ((one, zero), (zero, one)))
+    """`first_state` moved on to step `steps` ≥ 1, by a 2×2 matrix power per mode.
 
-    def times(columns: Any, vector: Any) -> tuple[Array, ...]:
-        return tuple(a * vector[0] + b * vector[1] for a, b in zip(*columns, strict=True))
+    The matrix is h·I + N, where N has no trace. Then N² = D·I, so every power is a·I + b·N.
+    """
+    xp, (gain, momentum, lag, _) = namespace(recurrence, eigenvalues, steps), recurrence
+    pull, kept = (gain - lag) * eigenvalues, momentum - lag * eigenvalues
+    h, n = (1 - pull + kept) / 2, (1 - pull - kept) / 2
+    D, exponent = n * n - pull * kept, xp.maximum(steps - 1, 0)
 
-    def square(carry: Any) -> Any:
-        left, power, state = carry
-        state = trees.where(left % 2 == 1, times(power, state), state)
-        return left // 2, tuple(times(power, column) for column in power), state
+    def with_next_bit(carry: Any) -> Any:
+        place, (a, b) = carry
+        a, b = a * a + D * b * b, 2 * a * b
+        is_set = (exponent >> (place - 1)) & 1 == 1
+        return place - 1, (xp.where(is_set, a * h + D * b, a), xp.where(is_set, a + b * h, b))
 
-    return lax.while_loop(lambda carry: carry[0] > 0, square, (steps - 1, matrix, start))[2]
+    bits = xp.sum(exponent.max() >> xp.arange(31, dtype=exponent.dtype) > 0).astype(exponent.dtype)
+    carry = bits, (xp.ones_like(D), xp.zeros_like(D))
+    while xp is np and carry[0] > 0:
+        carry = with_next_bit(carry)
+    _, (a, b) = carry if xp is np else lax.while_loop(lambda c: c[0] > 0, with_next_bit, carry)
+    error, change = first_state(recurrence, eigenvalues)
+    return a * error + b * (n * error + kept * change), a * change - b * (pull * error + n * change)
 
 
 def errors_after(recurrence: Recurrence, eigenvalues: Array, start: Array, steps: Array) -> Array:
