@@ -41,7 +41,7 @@ def both_ways(fn, lanes, *args):
 def on_floats(a, b):
     unary = [name for name in arithmetic.FUNCTIONS if name != "atan2"]
     unary += ["abs", "sign", "neg", "square", "logistic", "is_finite", "round"]
-    binary = ["add", "sub", "mul", "div", "rem", "max", "min", "pow", "atan2"]
+    binary = ["add", "sub", "mul", "div", "max", "min", "pow", "atan2"]
     return (
         {name: getattr(lax, name)(a) for name in unary}
         | {name: getattr(lax, name)(a, b) for name in [*binary, *arithmetic.COMPARISONS]}
@@ -102,7 +102,7 @@ def on_arrays(x, A, k):
         "flags": ((A > 0).all(1), (x > 1).any(), (x > 0).sum()),
         "running": (jnp.cumsum(x), lax.cummax(A, 0, reverse=True)),
         "products": (A @ x, x[:3] @ A, A @ A.T, jnp.einsum("ij,ij->i", A, A), jnp.outer(x, x)),
-        "fixed index": (x[np.array([4, 0, 4])], x.at[np.array([1, 1, 9])].add(x[:3])),
+        "fixed index": (x[jnp.arange(12) * 2 - 13], x.at[np.array([1, 1, 9])].add(x[:3])),
         "index": (x[k], x.at[k].get(mode="fill", fill_value=7), A[:, k], x.at[k].set(0.5)),
         "window": (lax.dynamic_slice(x, [k], [9]), lax.dynamic_update_slice(x, x[:2], [k])),
         "gradient": jax.grad(lambda x: jnp.tanh(A @ x)[k % 3] * x[-1])(x),

@@ -65,6 +65,8 @@ def _pow(code: Code, x: int, y: int) -> int:
 def _divide(name: str, code: Code, a: int, b: int) -> int:
     """`div` or `rem`. A division of integers by 0 or −1 may be undefined on the device."""
     if code.dtypes[a].kind == "f":
+        if name == "rem":
+            raise Unsupported("the remainder of floats")
         return code.apply(name, a, b)
     by_zero = code.apply("eq", b, _like(code, 0, a))
     by_minus_one = code.apply("eq", b, _like(code, -(code.dtypes[a].kind == "i"), a))

@@ -49,7 +49,11 @@ class Arrays:
 
     def known(self, array: Places) -> np.ndarray:
         """Whether each entry is a constant."""
-        return np.isin(array // self._lanes, list(self.code.constants))
+        is_constant = np.vectorize(self.code.constants.__contains__, [bool])
+        return is_constant(array // self._lanes)
+
+    def _is_known_index(self, array: Places) -> bool:
+        return bool(array.size and self.dtype(array).kind != "f" and self.known(array).all())
 
     def values(self, array: Places) -> np.ndarray:
         """Those of an array of constants."""
@@ -114,6 +118,10 @@ class Arrays:
         """`rule` of one register from each array, for every entry."""
         shape = np.broadcast_shapes(*(array.shape for array in arrays))
         require_small(shape)
+        if is_spread(shape, self._lanes) and all(map(self._is_known_index, arrays)):
+            # Taken entry by entry, they stay known.
+            columns = [np.broadcast_to(a // self._lanes, shape).ravel().tolist() for a in arrays]
+            return np.array(list(map(rule, *columns)), np.int32).reshape(shape) * self._lanes
         columns = [self.registers(np.broadcast_to(array, shape)) for array in arrays]
         return self.places(list(map(rule, *columns)), shape)
 

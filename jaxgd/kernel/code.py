@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-MOST_INSTRUCTIONS = 40_000
+MOST_INSTRUCTIONS = 12_000
 """A longer kernel would take longer to compile than it saves."""
 
 BOOL, INDEX = np.dtype(bool), np.dtype(np.int32)
@@ -83,7 +83,7 @@ class Code:
     def register(self, dtype: Any, varies: bool = False) -> int:
         if dtype not in _DTYPES:
             raise Unsupported(f"numbers of type {dtype}")
-        if len(self.dtypes) > 2 * MOST_INSTRUCTIONS:  # pruning will not save it
+        if len(self.dtypes) > 3 * MOST_INSTRUCTIONS:  # pruning will not save it
             raise Unsupported("so long a step")
         self.dtypes.append(dtype)
         self.varies.append(varies)

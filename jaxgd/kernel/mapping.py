@@ -124,14 +124,9 @@ class _Memory(Translator):
             shapes += [jax.ShapeDtypeStruct((array.size * self._runs,), dtype)] * bool(array.size)
             addresses = self._addresses(array.shape, self._run, self._runs)
             for (address, count), value in zip(addresses, self.registers(array), strict=True):
-                # The lanes past the end of an axis write the last entry, as the lane before does.
-                last = (
-                    self.in_all_lanes(value * code.lanes + count - 1)
-                    if count < code.lanes
-                    else value
-                )
-                code.store(
-                    number, address, code.apply("select", self.lane_below(count), value, last)
-                )
+                if count < code.lanes:  # the lanes past the end write the last entry again
+                    last = self.in_all_lanes(value * code.lanes + count - 1)
+                    value = code.apply("select", self.lane_below(count), value, last)
+                code.store(number, address, value)
         code.finish()
         return _launch(code, self._runs, self._inputs, shapes)

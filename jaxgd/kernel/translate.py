@@ -314,9 +314,16 @@ class Translator(Arrays):
             moved = [np.concatenate([queue[1:], tail[None]]) for queue, tail in tails]
             return [self.apply("add", count, self.constant(1, INDEX)), *results[:carried], *moved]
 
+        def unrolled(carry: list[Places]) -> list[Places]:
+            for _ in range(math.gcd(length, int(equation.params["unroll"]))):
+                carry = body(carry)
+            return carry
+
+        def test(carry: list[Places]) -> list[Places]:
+            return [self.apply("lt", carry[0], self.constant(length, INDEX))]
+
         first = [self.constant(0, INDEX), *operands[fixed : fixed + carried], *inputs, *outputs]
-        end = self.constant(length, INDEX)
-        last = self._loop(lambda c: [self.apply("lt", c[0], end)], body, first) if length else first
+        last = self._loop(test, unrolled, first) if length else first
         return last[1 : 1 + carried] + [queue[order] for queue in last[1 + carried + queued :]]
 
 

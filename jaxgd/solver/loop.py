@@ -148,8 +148,9 @@ def _unchecked_steps(
     """Take any unchecked blocks, and tell at which step the checked steps that follow end."""
     steps = state.iterate.steps
     if state.block is None:
-        alone = batch.layout.width == 1
-        stretch = NEVER if alone else _STEPS_BETWEEN_REVIEWS * batch.layout.stride
+        layout = batch.layout
+        stretch = _STEPS_BETWEEN_REVIEWS if layout.stride == 1 else 2 * layout.stride
+        stretch = NEVER if layout.width == 1 else stretch
         return state, steps + jnp.minimum(jnp.minimum(stop, pause) - steps, stretch)
     # A pause must not cut a block short: where a step is taken decides how it is rounded.
     ready = active & (state.verdict.status == RUNNING)

@@ -59,6 +59,7 @@ class Programs:
     Its methods take `rows`: for a sweep, each run's row in the two tables, as `Batch` takes them.
 
     Attributes:
+        device: the first of those that it runs on.
         call_bytes: the memory that one call needs on each device, as the compiler reports it.
         state_bytes: the size of the state of one call.
         result_bytes: what one run returns on request.
@@ -66,6 +67,7 @@ class Programs:
 
     def __init__(self, run: Run, layout: Layout, devices: Sequence[Any]) -> None:
         self.layout, self._devices = layout, tuple(devices[: layout.devices])
+        self.device = devices[0]
         numbers, skeleton = trees.split(run)
         copied = _sharding(self._devices, PartitionSpec())
         self._numbers = _placed(numbers, copied)
@@ -113,8 +115,9 @@ class Programs:
         return _Executables(*sizes, **{name: future.result() for name, future in pending.items()})
 
     def _request(self, limit: int = 0, span: int = 0, measuring: bool = False) -> Request:
-        """Where the step compiles fast, measuring has its own program."""
-        mode = None if self.layout.unroll or self.layout.lanes else np.bool_(measuring)
+        """Measuring has its own program, unless one more step would take too long to compile."""
+        is_apart = self.layout.unroll or self.layout.lanes or self.layout.stride > 1
+        mode = None if is_apart else np.bool_(measuring)
         return Request(np.int32(limit), np.int32(span), mode)
 
     def init(self, rows: Any = None) -> SolverState:
@@ -140,7 +143,7 @@ class Programs:
     ) -> Iterator[SolverState]:
         """A state for each array of `places`, which number the runs of all `states` in turn."""
         layout = self.layout
-        if self._devices[0].platform == "cpu" or len(states) * self.state_bytes < _BYTES_TO_FETCH:
+        if self.device.platform == "cpu" or len(states) * self.state_bytes < _BYTES_TO_FETCH:
             by_run = (jax.tree.map(layout.by_run, state) for state in jax.device_get(states))
             joined = jax.tree.map(lambda *leaves: np.concatenate(leaves), *by_run)
             for own in places:
@@ -170,7 +173,7 @@ class Programs:
             if state.snapshot is None or not wanted.any():
                 break
             if rewound:
-                packed = on_host_if_cpu(state.snapshot.packed, self._devices[0])
+                packed = on_host_if_cpu(state.snapshot.packed, self.device)
                 state = state._replace(iterate=unpack(self.layout, packed, state.iterate))
             start = state.with_status(np.where(wanted, RUNNING, 0).astype(np.int32))
             request = self._request(loop.NEVER, WINDOW, measuring=True)

@@ -22,6 +22,7 @@ from jaxgd.sweeps.grid import Runs, as_slice
 
 SECONDS_BETWEEN_SAVES = 2.0
 _FIRST_ROUND = 64
+_FIRST_ROUND_ON_ACCELERATORS = 16  # a round costs little beside a step of their wide tiles
 _WORTH_PACKING = 0.85  # of the tiles that are still in use
 _BYTES_IN_FLIGHT = 2**28
 _VACANT = -1
@@ -52,6 +53,7 @@ class Executor:
     ) -> None:
         self._programs, self._layout, self._workers = programs, programs.layout, workers
         self._deliver, self._saving = deliver, saving
+        self._on_cpu = programs.device.platform == "cpu"
         self._turn, self._stopped = threading.Lock(), threading.Event()
 
     def run(self, runs: Runs, is_sorted: bool) -> None:
@@ -65,12 +67,15 @@ class Executor:
             self._map(lambda chunk: self._advance(chunk, NEVER), chunks)
             return
         chunks.reverse()  # the shortest runs of a sorted sweep are then saved first
-        at_once = max(2 * self._workers, _BYTES_IN_FLIGHT // self._programs.state_bytes)
+        room = (
+            _BYTES_IN_FLIGHT if self._on_cpu else capacity.free_bytes(self._programs.device) // 16
+        )
+        at_once = max(2 * self._workers, room // self._programs.state_bytes)
         for first in range(0, len(chunks), at_once):
             self._run_in_rounds(chunks[first : first + at_once])
 
     def _run_in_rounds(self, chunks: list[Chunk]) -> None:
-        layout, limit = self._layout, _FIRST_ROUND
+        layout, limit = self._layout, _FIRST_ROUND if self._on_cpu else _FIRST_ROUND_ON_ACCELERATORS
         while chunks := self._map(lambda chunk: self._advance(chunk, limit), chunks):  # noqa: B023
             ended = [self._ended(chunk) for chunk in chunks]
             going = [(c.runs.cells != _VACANT) & ~e for c, e in zip(chunks, ended, strict=True)]

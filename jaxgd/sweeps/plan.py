@@ -25,20 +25,20 @@ _CPU_OPTIONS = (
 )
 _DIAGONAL_OPTIONS = (("xla_backend_optimization_level", 1),)  # as fast, and sooner compiled
 _BUSY_CORES_OPTIONS = (("xla_disable_hlo_passes", "cpu-parallel-task-assigner"),)
-_GPU_OPTIONS = (("xla_gpu_enable_triton_gemm", False),)
 _COPIES_OF_X = 16  # the iterate, its snapshot and the window of steps
 _CPU_CALL_BYTES = 2**23
 _CPU_TILE_BYTES = 2**22  # more would fall out of a core's cache
 # A CPU has the runs on the last axis up to these sizes, and from this number.
 _FEW_UNKNOWNS, _SMALL_ARRAY, _VECTORISED_RUNS = 1024, 512, 24
-_ACCELERATOR_TILE_BYTES = 2**30  # of state; a wider tile is no faster per run
+# An accelerator is busy once a tile's largest array has this many entries, and this many runs.
+_ENTRIES_TO_FILL, _RUNS_TO_FILL = 2**23, 256
 _LONG_STEP_BYTES = 2**28  # a step that makes this much outlasts a round trip to the host
 _RUNS_TO_SHARE_DATA = 32
 _HALF_A_WARP = 16
 _KERNEL_TILE_BYTES, _KERNEL_RUNS = 2**31, 2**18
 _LANES = (1, 2, 4, 8, 16, 32)
 # A thread has 255 registers, and a step needs some for itself. What is spilled is read from cache.
-_REGISTERS, _REGISTERS_WITH_SPILLS = 200, 600
+_REGISTERS, _REGISTERS_WITH_SPILLS = 200, 400
 _evaluations, _kernels = tracing.Cache(64), tracing.Cache(64)
 _logger = logging.getLogger(__name__)
 
@@ -53,6 +53,7 @@ class Workload(NamedTuple):
         shared_bytes: the data that all runs read at every step.
         diagonal: the problem is a diagonal quadratic, so a step costs less than a check.
         geometric: the method's `geometric_modes`.
+        linear: a step only scales and adds vectors, as far as the method says.
         problems: how many different ones the runs have.
         own_data: each of those has far more data than unknowns.
         draws: each step draws random numbers, which runs with the same seed can share.
@@ -67,6 +68,7 @@ class Workload(NamedTuple):
     shared_bytes: int = 0
     diagonal: bool = False
     geometric: bool = False
+    linear: bool = False
     problems: int = 1
     own_data: bool = False
     draws: bool = False
@@ -95,6 +97,7 @@ def workload(run: Run, runs: int) -> Workload:
         shared_bytes=0 if run.is_training else all_bytes - data_bytes,
         diagonal=problem.is_diagonal,
         geometric=bool(run.method.geometric_modes),
+        linear=bool(run.method.rotation_equivariant),
         problems=problems,
         own_data=data_bytes > 8 * x_bytes + 512,
         draws=run.is_training,
@@ -119,7 +122,7 @@ def make_plan(platform: str, devices: int, work: Workload, widest: int) -> Plan:
     if work.lanes:
         return _for_kernel(devices, work, widest)
     layout, workers = (
-        _for_cpu(devices, work) if platform == "cpu" else _for_accelerator(platform, devices, work)
+        _for_cpu(devices, work) if platform == "cpu" else _for_accelerator(devices, work)
     )
     width, each = min(layout.width, widest), math.ceil(work.runs / work.problems)
     if (
@@ -231,23 +234,24 @@ def _for_cpu(devices: int, work: Workload) -> Plan:
 
 def _for_kernel(devices: int, work: Workload, widest: int) -> Plan:
     """The host stores one chunk's results while the device works on the next."""
-    width = min(_power_of_two(_KERNEL_TILE_BYTES / work.state_bytes), _KERNEL_RUNS, widest)
-    width = min(width, math.ceil(work.runs / devices))
+    widest = min(widest, _KERNEL_RUNS, _power_of_two(_KERNEL_TILE_BYTES / work.state_bytes))
+    width = min(widest, _power_of_two(2 * math.ceil(work.runs / devices) - 1))  # padding is free
+    # Within a group of steps, momentum's norm and its next step share one gradient.
+    unroll = (1 if work.geometric else 8) * (work.diagonal and work.linear)
     devices = min(devices, math.ceil(work.runs / width))
-    return Plan(Layout(-1, width, 1, devices, int(work.diagonal), lanes=work.lanes), 3)
+    return Plan(Layout(-1, width, 1, devices, unroll, lanes=work.lanes), workers=3)
 
 
-def _for_accelerator(platform: str, devices: int, work: Workload) -> Plan:
-    """Launches and round trips are the cost: wide tiles, and many steps to each of them."""
-    width = _power_of_two(_ACCELERATOR_TILE_BYTES / work.state_bytes)
-    width = min(width, math.ceil(work.runs / devices))
-    is_long = width * work.step_bytes > _LONG_STEP_BYTES
+def _for_accelerator(devices: int, work: Workload) -> Plan:
+    """Tiles that fill the device and no wider, so that the runs that end can be dropped."""
+    filling = _power_of_two(_ENTRIES_TO_FILL / max(work.largest_array, work.unknowns))
+    width, share = max(filling, _RUNS_TO_FILL), math.ceil(work.runs / devices)
+    if (tiles := math.ceil(share / width)) < 4:  # a last tile of mostly padding would count
+        width = math.ceil(share / tiles)
     layout = Layout(
         run_axis=-1 if work.unknowns < _HALF_A_WARP else 0,
         width=width,
-        unroll=(32 if work.geometric else 8) * work.diagonal,
-        stride=1 if is_long else 8 if work.diagonal else 32,
-        compiler_options=_GPU_OPTIONS * (platform == "gpu"),
+        unroll=8 * work.diagonal,
+        stride=1 if width * work.step_bytes > _LONG_STEP_BYTES else 8,
     )
-    # With cheap steps the host's part is as long as the device's, and threads overlap the two.
-    return Plan(layout, 3 if work.diagonal else 1)
+    return Plan(layout, workers=1)

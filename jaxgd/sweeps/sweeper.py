@@ -1,5 +1,6 @@
 """Pairs each table of problems with each table of methods, and runs the cells that they make."""
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Callable, Iterator
@@ -82,7 +83,7 @@ class Sweeper:
             runs = Runs(cells.ravel(), rows.ravel(), methods.ravel())
             problems, metrics, basis = Table(table.positions, table.tree[0]), table.tree[1], None
             if example.is_quadratic and (rotates or predictor.needs_basis):
-                basis = map_rows(lambda problem: problem.eigenbasis(), problems.tree)
+                basis = _eigenbases(problems.tree, example.is_diagonal)
             for family in families:
                 if (own := runs.of_methods(family.positions)).cells.size:
                     if example.start_given:
@@ -206,6 +207,17 @@ class Sweeper:
             require_room(self.problems.grid.size, programs.result_bytes)
             runs = group.runs if wanted.all() else group.runs.select(wanted)
             Executor(programs, workers, rotated_back, saving).run(runs, group.is_sorted)
+
+
+def _eigenbases(problems: Any, is_diagonal: bool) -> Eigenbasis | None:
+    """Diagonal problems need next to no arithmetic, and a CPU compiles it sooner than a GPU."""
+    with contextlib.ExitStack() as stack:
+        if is_diagonal and jax.default_device.value.platform != "cpu":
+            with contextlib.suppress(RuntimeError):  # JAX may have been told to leave the CPU out
+                stack.enter_context(jax.default_device(jax.local_devices(backend="cpu")[0]))
+                numbers, skeleton = trees.split(problems)
+                problems = skeleton.fill(jax.device_get(numbers))
+        return map_rows(lambda problem: problem.eigenbasis(), problems)
 
 
 def _stage(problem: Any, options: Options, sampled: bool) -> Any:
