@@ -15,14 +15,16 @@ import xarray as xr
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxgd
-from jaxgd import History, Status, capacity, conditioned_quadratic, gd, heavy_ball, sweep
+from jaxgd import History, Status, capacity, conditioned_quadratic, gd, heavy_ball, kernel, sweep
+from jaxgd.kernel import mapping
 from jaxgd.solver import loop, programs
-from jaxgd.solver.batch import Batch, Column
+from jaxgd.solver.batch import Batch, Column, Layout
 from jaxgd.solver.options import parse_options
 from jaxgd.solver.run import Run
 from jaxgd.sweeps import execute, plan, sweeper
 from jaxgd.sweeps.hosts import Host
 from jaxgd.sweeps.predictions import longest_first
+from tests import emulation
 
 MAP = {"kappa": np.geomspace(2, 1e3, 5), "step_size": np.linspace(0.1, 4, 30), "dim": 6}
 RAGGED = {"shift": np.linspace(0, 2, 25), "step_size": [0.002, 0.3, 0.03, 30.0]}
@@ -96,6 +98,14 @@ def test_rounds_drop_finished_runs_and_change_nothing(monkeypatch, platform):
     change_plans(monkeypatch, platform, width=8, tiles=4)
     assert_same(sweep(bowls, gd, RAGGED, max_steps=3000, **options), expected)
     assert 8 * np.sum(lengths) < 2 * expected.steps.sum() < 100 * 3000
+
+
+@pytest.mark.parametrize("run_axis", [0, -1])
+def test_runs_are_regrouped_on_a_device_as_on_the_host(run_axis):
+    layout = Layout(run_axis, width=2, tiles=2)
+    old, source = (layout.tiled(np.arange(first, first + 12).reshape(4, 3)) for first in (0, 100))
+    merged = programs._merge(layout, old, source, np.array([3, 0, 0, 1]), np.arange(4) != 1)
+    assert layout.by_run(merged)[:, 1].tolist() == [110, 4, 101, 104]
 
 
 def test_runs_that_diverge_stop_costing_time_at_a_fixed_length(monkeypatch):
@@ -324,6 +334,17 @@ def test_a_containers_limit_counts(monkeypatch, tmp_path, names):
         conditioned_quadratic(10.0, dim=3000, seed=0)
 
 
+def in_kernels():
+    """Run in a process with two devices."""
+    kernel.runs_on, mapping._launch = lambda device: True, emulation.launch
+    found, expected = (
+        sweep(bowls, gd, RAGGED, tol=1e-6, max_steps=60, kernel=allowed)
+        for allowed in (True, False)
+    )
+    assert (found.attrs["loop"], found.attrs["devices"]) == ("kernel", 2)
+    assert_same(found, expected)
+
+
 def on_a_mesh():
     """Run in a process with two devices."""
     X = np.random.default_rng(0).normal(size=(16, 4))
@@ -354,7 +375,8 @@ def on_a_mesh():
 def test_sharded_arrays_and_a_mesh_of_the_callers():
     script = """
     jax.config.update("jax_num_cpu_devices", 2)
-    from tests.test_scale import on_a_mesh
+    from tests.test_scale import in_kernels, on_a_mesh
     on_a_mesh()
+    in_kernels()
     """
     assert in_processes(script, []) == [0]

@@ -96,7 +96,7 @@ class Programs:
                 _compile, lowered, layout.compiler_options
             )
 
-        init, state = lower(_init, _together)
+        init, state = lower(_init, lax.map if layout.lanes else _together)  # a kernel has no vmap
         advice = "use fewer unknowns, or record less"
         capacity.require(2 * capacity.nbytes(state) // len(devices), "the runs", advice, devices[0])
         pending = {"init": compiled(init)}
