@@ -19,8 +19,8 @@ import jaxgd
 RIGHT, FALSE_CONVERGED = "right and CONVERGED", "false CONVERGED"
 FALSE_FAILURE, HONEST_FAILURE = "right but called a failure", "honest failure"
 TOLERANCE = {"float32": 2e-3, "float64": 1e-6}
-ROWS, FEATURES = 48, 4
-_SPARSE_FEATURES, _SPARSE_ENTRIES = 2, 20  # in each of those columns
+ROWS, COEFFICIENTS = 48, 5
+_SPARSE_COLUMNS, _SPARSE_ENTRIES = 2, 20  # in each of those columns
 _exactly = np.vectorize(lambda number: decimal.Decimal(float(number)), otypes=[object])
 
 
@@ -133,7 +133,9 @@ def _minimiser(design, y, is_logistic, ridge, l1, lower, upper):
 
 def _draw(rng, seed, model) -> Case | None:
     form = str(rng.choice(["dense", "sparse", "traced"], p=[0.5, 0.3, 0.2]))
-    constant = str(rng.choice(["intercept", "ones", "none"], p=[0.6, 0.2, 0.2]))
+    constant = str(rng.choice(["intercept", "ones", "none"], p=[0.5, 0.25, 0.25]))
+    constant = "intercept" if form == "traced" else constant  # each traced kind is slow to compile
+    features = COEFFICIENTS - (constant != "none")
     restriction = str(rng.choice(["none", "box", "elastic_net"], p=[0.4, 0.3, 0.3]))
     if form != "traced" and rng.random() < 0.15:
         restriction = str(rng.choice(["ball", "l1_ball", "simplex"]))
@@ -150,19 +152,19 @@ def _draw(rng, seed, model) -> Case | None:
         units = 10 ** rng.uniform(-9, 9, len(offset))
         return ((values + offsets) * units).astype(given).astype(float)
 
-    Z = rng.normal(size=(ROWS, FEATURES)) + rng.uniform(0, 2) * rng.normal(size=(ROWS, 1))
-    offset = rng.random(FEATURES) < 0.6
+    Z = rng.normal(size=(ROWS, features)) + rng.uniform(0, 2) * rng.normal(size=(ROWS, 1))
+    offset = rng.random(features) < 0.6
     if form == "sparse":
-        for j in range(_SPARSE_FEATURES):
+        for j in range(_SPARSE_COLUMNS):
             Z[rng.permutation(ROWS)[_SPARSE_ENTRIES:], j], offset[j] = 0, False
-    X, signal = in_units(Z, offset), Z @ rng.normal(size=FEATURES) / Z.std() + rng.normal()
+    X, signal = in_units(Z, offset), Z @ rng.normal(size=features) / Z.std() + rng.normal()
     if model == "logistic":
         y = (signal / 2 + rng.logistic(size=ROWS) > 0).astype(float)
     else:
         noisy = signal + 10 ** rng.uniform(-3, 0) * rng.normal(size=ROWS)
         y = in_units(noisy[:, None], rng.random(1) < 0.5)[:, 0]
     if constant == "ones":
-        X = np.insert(X, rng.integers(FEATURES + 1), 1, axis=1)
+        X = np.insert(X, rng.integers(features + 1), 1, axis=1)
     design = np.c_[X, np.ones(ROWS)] if constant == "intercept" else X
     dim = design.shape[1]
     penalised = np.arange(dim) < X.shape[1]

@@ -65,6 +65,11 @@ def test_an_explicit_method_sees_the_raw_problem():
     assert_allclose(step, 1e-20 * DESIGN.T @ Y / 40, 1e-9)
 
 
+def test_an_explicit_method_that_loses_the_slope_is_not_converged(float32):
+    solution = solve(least_squares(STAMPS, RAMP, intercept=True), jaxgd.newton())
+    assert solution.status != Status.CONVERGED or solution.x[0] == pytest.approx(1 / 256, 1e-2)
+
+
 def test_a_ridge_that_dwarfs_a_column_leaves_its_coefficient_exact(float32):
     assert_converged_to(solve(least_squares(X, Y, 1e6, True)), exact_fit(X, Y, 1e6))
 

@@ -16,6 +16,7 @@ from jaxgd.problems import data
 from jaxgd.problems.matrices import Dense, Stored
 
 _QR_BLOCK_ENTRIES = 8000
+_SAMPLE_ROWS = 500
 _UNIT_RANGE = 16  # a column is well scaled if its largest entry is within this factor of 1
 _MOST_OFFSET = 4  # and is at most this multiple of its range
 
@@ -44,6 +45,20 @@ class Centred(NamedTuple):
     target_mean: Any = 0.0
     floor: Any = 0.0
 
+    def is_needless(self, intercept: bool) -> bool:
+        """Whether the columns are known to be of one size, and nothing to have a large offset."""
+        if checks.is_traced(self):
+            return False
+        means, spreads = np.asarray(self.means), np.asarray(self.spreads)
+        sizes = np.append(np.hypot(means, spreads), [1.0] * intercept)
+        is_offset = (spreads > 0) & (abs(means) > _MOST_OFFSET * spreads)
+        is_alike = (sizes == 0) | (_UNIT_RANGE * sizes >= sizes.max())
+        target = np.asarray(0.0 if self.target is None else self.target, float)
+        spread = np.sqrt(np.sum(target**2) + 2 * float(self.floor))
+        return (
+            is_alike.all() and not is_offset.any() and abs(self.target_mean) <= _UNIT_RANGE * spread
+        )
+
     def rounded(self, dtype: np.dtype) -> "Centred":
         """In the working precision."""
 
@@ -65,12 +80,16 @@ def has_offset(y: Any) -> bool:
 
 
 def is_well_scaled(X: Any) -> bool:
-    """Whether each column is known to be of about unit size, with no offset to speak of."""
+    """Whether each column appears to be of about unit size, with no offset to speak of."""
     if checks.is_traced(X):
         return False
-    low, high = X.min(axis=0), X.max(axis=0)
     if scipy.sparse.issparse(X):
-        low, high = low.toarray(), high.toarray()
+        low, high = X.min(axis=0).toarray(), X.max(axis=0).toarray()
+    else:
+        sample = X[:: 1 + len(X) // _SAMPLE_ROWS]
+        low, high = sample.min(axis=0), sample.max(axis=0)
+        for column in np.flatnonzero(low == high):  # the sample shows nothing of its spread
+            low[column], high[column] = X[:, column].min(), X[:, column].max()
     sizes = np.maximum(-low, high)
     is_unit = (sizes == 0) | ((sizes >= 1 / _UNIT_RANGE) & (sizes <= _UNIT_RANGE))
     return bool(np.all(is_unit & ~_is_offset(low, high)))

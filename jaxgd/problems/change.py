@@ -4,11 +4,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxgd import checks
 from jaxgd.problems import data
 from jaxgd.problems.centring import Centred
 
 _FAINT = 0.1
-_ALIKE = 8
 
 
 class ChangeOfVariables(NamedTuple):
@@ -54,12 +54,17 @@ class ChangeOfVariables(NamedTuple):
         return w + self._share * (own - rest), xp.where(self.pivot.any(), own, rest)
 
     def pulled_back(self, by_coefficient: Any, by_level: Any) -> Any:
-        """A gradient in z, from the derivatives by the two results of `original`."""
+        """Gradients in z, a row each, from the derivatives by the two results of `original`."""
         xp = data.namespace(self, by_coefficient)
-        through_pivot = (self._share * by_coefficient).sum()
+        share, pivot, means, scales = (
+            xp.broadcast_to(part, by_coefficient.shape)
+            for part in (self._share, self.pivot, self.means, self.scales)
+        )
+        through_pivot = (share * by_coefficient).sum(axis=-1, keepdims=True)
         by_rest = xp.where(self.pivot.any(), -through_pivot, by_level)
-        by_others = (by_coefficient + self.means * by_rest) / self.scales
-        return xp.where(self.pivot, by_level + through_pivot, by_others)
+        return xp.where(
+            pivot, by_level + through_pivot, (by_coefficient + means * by_rest) / scales
+        )
 
     def original_gradient(self, grad: Any, centre: Any = 0) -> Any:
         """A gradient in z as one in w or, with `centre`, in columns that it is subtracted from."""
@@ -75,22 +80,16 @@ class Columns(NamedTuple):
     spreads: Any
     own_spreads: Any
     target_mean: Any
+    has_ridge: bool
 
     @classmethod
     def of(cls, centred: Centred, ridge: Any, dtype: np.dtype) -> "Columns":
         parts = centred.means, centred.spreads, centred.target_mean, data.constant(ridge)
-        xp = data.namespace(parts)
+        xp, has_ridge = data.namespace(parts), checks.is_traced(ridge) or bool(ridge.any())
         means, spreads, target_mean, ridge = (xp.asarray(part, dtype) for part in parts)
         intercept = xp.ones(len(ridge) - len(means), dtype)
         means, own = xp.concatenate([means, intercept]), xp.concatenate([spreads, 0 * intercept])
-        return cls(means, xp.hypot(own, xp.sqrt(ridge)), own, target_mean)
-
-    @property
-    def are_alike(self) -> bool:
-        """Whether the concrete columns are of about one size, with no offset to speak of."""
-        sizes, varies = np.hypot(self.means, self.own_spreads), self.own_spreads > 0
-        is_offset = varies & (sizes > _ALIKE * self.own_spreads)
-        return bool(np.all(~is_offset & ((sizes == 0) | (_ALIKE * sizes >= sizes.max()))))
+        return cls(means, xp.hypot(own, xp.sqrt(ridge)), own, target_mean, has_ridge)
 
     def pivot_among(self, allowed: Any) -> Any:
         """The column that is nearest to constant, if any is nearer than its own spread.
@@ -108,7 +107,9 @@ class Columns(NamedTuple):
         variation = xp.where(pivot, self.spreads / xp.where(pivot, abs(self.means), 1), 0).sum()
         carried = self.means * xp.where(pivot.any(), variation, 1)
         sizes = xp.hypot(self.spreads, carried)
-        faint = ~pivot & (xp.hypot(self.own_spreads, carried) < _FAINT * sizes)
+        faint = np.zeros(len(sizes), bool)
+        if self.has_ridge:
+            faint = ~pivot & (xp.hypot(self.own_spreads, carried) < _FAINT * sizes)
         sizes = xp.where(sizes > 0, sizes, xp.where(self.means == 0, 1, abs(self.means)))
         scales = xp.ldexp(xp.ones_like(sizes), xp.frexp(sizes * 0.5**0.5)[1])
         return ChangeOfVariables(scales, self.means, pivot, faint, self.target_mean)

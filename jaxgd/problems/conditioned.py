@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any, ClassVar, NamedTuple, Self, cast
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -68,9 +67,10 @@ class Conditioned(Problem):
         return data.namespace(w).append(w[: self.loss.x0.size - 1], level)
 
     def _pulled_back(self, grad: Any, by_coefficient: Any = 0) -> Any:
-        """A gradient of `loss`, plus one in w, as a gradient in z."""
-        own = data.namespace(grad).append(grad[:-1], 0 * grad[-1])[: self.x0.size]
-        return self.change.pulled_back(own + by_coefficient, grad[-1])
+        """Gradients of `loss`, a row each, plus any in w, as gradients in z."""
+        level = grad[..., -1:]
+        own = data.namespace(grad).concatenate([grad[..., :-1], 0 * level], axis=-1)
+        return self.change.pulled_back(own[..., : self.x0.size] + by_coefficient, level)
 
     def value(self, x: Array) -> Array:
         return self.evaluate(x).value
@@ -91,7 +91,7 @@ class Conditioned(Problem):
     def _ridge_rows(self) -> Any:
         """The ridge's share of the Hessian in z is this matrix's transpose times itself."""
         xp = data.namespace(self.ridge, self.change)
-        return xp.apply_along_axis(self.change.pulled_back, 1, xp.diag(xp.sqrt(self.ridge)), 0)
+        return self.change.pulled_back(xp.diag(xp.sqrt(self.ridge)), 0)
 
     def ridge_step(self, x: Array) -> tuple[Array, Array]:
         """For the faint entries: the z at which the ridge balances the rest, and the step size."""
@@ -114,8 +114,8 @@ class ConditionedLogistic(Conditioned):
 
     def hessian(self, x: Array) -> Array:
         hessian = self.loss.hessian(self._lifted(x, self.change))
-        rows, ridge = jax.vmap(self._pulled_back), self._ridge_rows()
-        return rows(rows(hessian).T) + matmul(ridge.T, ridge)
+        ridge = self._ridge_rows()
+        return self._pulled_back(self._pulled_back(hessian).T) + matmul(ridge.T, ridge)
 
     def attainment(self, x: Array, correction: Callable[[Array], Correction]) -> Attainment:
         def lifted(wanted: Array) -> Correction:
@@ -147,7 +147,7 @@ class ConditionedSquares(Conditioned):
         )
         matrix = self.loss.matrix.dense()
         target = self.loss.target - (matrix * self._lifted(zero, self.change)[None, :]).sum(axis=1)
-        matrix = xp.vstack([xp.apply_along_axis(self._pulled_back, 1, matrix), self._ridge_rows()])
+        matrix = xp.vstack([self._pulled_back(matrix), self._ridge_rows()])
         target = xp.append(target, -xp.sqrt(self.ridge) * self.change.original(zero)[0])
         return dataclasses.replace(self, factors=pseudoinverse(matrix, target, self.noise))
 

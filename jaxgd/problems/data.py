@@ -91,7 +91,7 @@ def real_vector(name: str, data: Any, length: int, dtype: np.dtype, *, finite: b
     return array.reshape(length)
 
 
-def real_matrix(name: str, data: Any, dtype: np.dtype) -> Any:
+def real_matrix(name: str, data: Any, dtype: np.dtype, *, finite: bool = True) -> Any:
     """Like `real_array`, but sparse input stays sparse, as a SciPy COO array."""
     if isinstance(data, jax_sparse.JAXSparse):
         if checks.is_traced(data):
@@ -100,11 +100,15 @@ def real_matrix(name: str, data: Any, dtype: np.dtype) -> Any:
         bcoo = bcoo.sum_duplicates()
         data = scipy.sparse.coo_array((bcoo.data, np.asarray(bcoo.indices).T), bcoo.shape)
     if not scipy.sparse.issparse(data):
-        return real_array(name, data, dtype)
+        return real_array(name, data, dtype, finite=finite)
     if 0 in data.shape:
         raise ValueError(f"{name} is empty: its shape is {data.shape}")
     matrix = scipy.sparse.coo_array(data)
-    values = real_array(f"{name}.data", matrix.data, dtype) if matrix.nnz else np.zeros(0, dtype)
+    values = (
+        real_array(f"{name}.data", matrix.data, dtype, finite=finite)
+        if matrix.nnz
+        else np.zeros(0, dtype)
+    )
     return scipy.sparse.coo_array((values, matrix.coords), matrix.shape)
 
 

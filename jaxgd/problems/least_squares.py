@@ -108,10 +108,10 @@ class LeastSquares(ConstantHessian):
 
 def features(X: Any, dtype: np.dtype) -> tuple[Any, Any]:
     """X checked: with all the digits that it came with, and in the working precision."""
-    X = data.real_matrix("X", X, data.given_dtype(X, dtype))
+    X = data.real_matrix("X", X, data.given_dtype(X, dtype), finite=False)
     if X.ndim != 2:
         raise ValueError(f"X must have a row per sample and a column per feature, not {X.shape}")
-    return X, X if X.dtype == dtype else data.real_matrix("X", X, dtype)
+    return X, data.real_matrix("X", X, dtype)
 
 
 def ridge_weights(l2: Scalar, dim: int, dtype: np.dtype, intercept: bool) -> Array:
@@ -142,7 +142,7 @@ def least_squares(
     dtype = data.common_dtype(X, y, x0)
     given, X = features(X, dtype)
     rows, dim = X.shape[0], X.shape[1] + bool(intercept)
-    given_y = data.real_vector("y", y, rows, data.given_dtype(y, dtype))
+    given_y = data.real_vector("y", y, rows, data.given_dtype(y, dtype), finite=False)
     y = data.real_vector("y", given_y, rows, dtype)
     floor, ones, reducible = 0.0, None, dim < rows and dim <= MAX_EIGENBASIS_DIM
     centred: Centred | None

@@ -16,7 +16,6 @@ import scipy.optimize
 from jaxgd import checks, penalties, sets
 from jaxgd.methods.base import Method
 from jaxgd.methods.modifiers import Projected, Proximal
-from jaxgd.problems.change import Columns
 from jaxgd.problems.conditioned import Original, Solved, conditioned
 from jaxgd.solver.options import Options
 from jaxgd.solver.regression import (
@@ -120,7 +119,7 @@ class _Path:
 def solve_in_set(
     problem: Any, run: Run, choose: Callable[..., Method], solve: Solver
 ) -> Solution | None:
-    """None if the run is better made as it stands, or if there is no host to search from.
+    """None for another set, for a run of fixed length, and where there is no host to search from.
 
     Args:
         problem: a regression, as the user gave it.
@@ -128,16 +127,13 @@ def solve_in_set(
         choose: the default method for a problem and a restriction.
         solve: makes one run.
     """
-    constraint, dtype = run.method.feasible_set(), problem.x0.dtype
+    constraint = run.method.feasible_set()
     is_known = isinstance(constraint, sets.Ball | sets.L1Ball | sets.Simplex)
     if (
         not is_known
         or run.options.fixed_length
         or checks.is_traced(jax.device_put(False), problem, run)
     ):
-        return None
-    unridged = Columns.of(problem.centred, np.zeros(problem.x0.size, dtype), dtype)
-    if unridged.are_alike and problem.units is None:
         return None
     path = _Path(problem, run, choose, solve)
     w, value, is_certain = path.minimiser()

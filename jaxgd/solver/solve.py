@@ -138,6 +138,12 @@ def _by_default(problem: Problem, run: Run, method: Method) -> Solution:
     if not isinstance(problem, LeastSquares | Logistic) or problem.centred is None:
         return _solve_as_given(run)
     restriction = run.method.feasible_set() or run.method.added_penalty()
+    if (
+        restriction is not None
+        and problem.units is None
+        and problem.centred.is_needless(problem.intercept)
+    ):
+        return _solve_as_given(run)
     if isinstance(restriction, sets.Box | penalties.ElasticNet | None):
         return Regression(problem, run, method).solve(_solve)
     return solve_in_set(problem, run, default_method, _solve) or _solve_as_given(run)
