@@ -130,6 +130,17 @@ def test_the_other_sets(float32, name):
 
 
 @slow
+def test_a_set_of_the_users_own(float32):
+    def fit(bound):
+        problem = least_squares(STAMPS, RAMP, intercept=True)
+        return solve(problem, constraint=lambda w: jnp.clip(w, -bound, bound))
+
+    assert_converged_to(fit(1e7), LINE)
+    held = fit(1e6)
+    assert held.status != Status.CONVERGED or held.x[1] == -1e6
+
+
+@slow
 def test_derivatives_and_vmap_on_timestamps(float32):
     def slope(y):
         return traced(STAMPS, y).x[0]

@@ -84,12 +84,23 @@ class Columns(NamedTuple):
 
     @classmethod
     def of(cls, centred: Centred, ridge: Any, dtype: np.dtype) -> "Columns":
-        parts = centred.means, centred.spreads, centred.target_mean, data.constant(ridge)
+        parts = (
+            centred.means,
+            centred.spreads,
+            centred.target_mean,
+            data.constant(data.cast(ridge, dtype)),
+        )
         xp, has_ridge = data.namespace(parts), checks.is_traced(ridge) or bool(ridge.any())
         means, spreads, target_mean, ridge = (xp.asarray(part, dtype) for part in parts)
         intercept = xp.ones(len(ridge) - len(means), dtype)
         means, own = xp.concatenate([means, intercept]), xp.concatenate([spreads, 0 * intercept])
         return cls(means, xp.hypot(own, xp.sqrt(ridge)), own, target_mean, has_ridge)
+
+    def are_blurred(self) -> Any:
+        """Whether two columns are so nearly constant that rounding hides their difference."""
+        eps = float(np.finfo(self.means.dtype).eps)
+        is_steady = self.spreads < 10 * eps**0.5 * abs(self.means)
+        return (is_steady.sum() > 1) & (is_steady & (self.spreads > 0)).any()
 
     def pivot_among(self, allowed: Any) -> Any:
         """The column that is nearest to constant, if any is nearer than its own spread.

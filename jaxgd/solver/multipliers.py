@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, cast
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import scipy.optimize
 
@@ -119,7 +120,9 @@ class _Path:
 def solve_in_set(
     problem: Any, run: Run, choose: Callable[..., Method], solve: Solver
 ) -> Solution | None:
-    """None for another set, for a run of fixed length, and where there is no host to search from.
+    """None for a run of fixed length, and where there is no host to search from.
+
+    A set of the user's own has no multiplier, so it is solved only if it holds the free minimiser.
 
     Args:
         problem: a regression, as the user gave it.
@@ -128,13 +131,14 @@ def solve_in_set(
         solve: makes one run.
     """
     constraint = run.method.feasible_set()
-    is_known = isinstance(constraint, sets.Ball | sets.L1Ball | sets.Simplex)
-    if (
-        not is_known
-        or run.options.fixed_length
-        or checks.is_traced(jax.device_put(False), problem, run)
-    ):
+    is_traced = checks.is_traced(jax.device_put(False), problem, run)
+    if constraint is None or run.options.fixed_length or is_traced:
         return None
+    if not isinstance(constraint, sets.Ball | sets.L1Ball | sets.Simplex):
+        method = choose(problem)
+        found = Regression(problem, run._replace(method=method), method).solve(solve)
+        is_inside = np.array_equal(constraint(jnp.asarray(found.x)), found.x)
+        return found if is_inside and int(found.status) == Status.CONVERGED else None
     path = _Path(problem, run, choose, solve)
     w, value, is_certain = path.minimiser()
 

@@ -34,7 +34,7 @@ from jaxgd.problems.conditioned import (
 from jaxgd.solver.autodiff import frozen, with_derivatives
 from jaxgd.solver.run import Iterate, Run
 from jaxgd.solver.solution import Solution
-from jaxgd.status import Status
+from jaxgd.status import Cause, Status
 
 Solver = Callable[[Run], Solution]
 _COUNTS = "function_evaluations", "gradient_evaluations"
@@ -226,6 +226,19 @@ class Regression:
         if run.options.fixed_length:
             return run.unwrapped(solve(run))
         return run.unwrapped(with_derivatives(run, search.solution, None))
+
+
+def doubted(problem: Any, run: Run, solution: Solution) -> Solution:
+    """A solution found on the raw columns, which is not `CONVERGED` if they hide a direction."""
+    if not run.options.tests_error:
+        return solution
+    blurred = Columns.of(problem.centred, problem.ridge, problem.x0.dtype).are_blurred()
+    doubtful = blurred & (solution.status == Status.CONVERGED.value)
+    return dataclasses.replace(
+        solution,
+        status=jnp.where(doubtful, Status.STALLED.value, solution.status),
+        cause=jnp.where(doubtful, Cause.ROUNDING.value, solution.cause),
+    )
 
 
 def _spread(weights: Any, x: Array) -> Any:

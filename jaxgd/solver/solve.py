@@ -31,7 +31,7 @@ from jaxgd.solver.autodiff import frozen, with_derivatives
 from jaxgd.solver.multipliers import solve_in_set
 from jaxgd.solver.options import HistoryLike, Metrics, parse_options
 from jaxgd.solver.programs import run_from_host, run_in_one_call
-from jaxgd.solver.regression import Regression
+from jaxgd.solver.regression import Regression, doubted
 from jaxgd.solver.run import Run
 from jaxgd.solver.solution import Solution
 from jaxgd.solver.staging import stage_method, stage_problem
@@ -146,7 +146,8 @@ def _by_default(problem: Problem, run: Run, method: Method) -> Solution:
         return _solve_as_given(run)
     if isinstance(restriction, sets.Box | penalties.ElasticNet | None):
         return Regression(problem, run, method).solve(_solve)
-    return solve_in_set(problem, run, default_method, _solve) or _solve_as_given(run)
+    found = solve_in_set(problem, run, default_method, _solve)
+    return found or doubted(problem, run, _solve_as_given(run))
 
 
 def _solve_as_given(run: Run) -> Solution:
