@@ -59,6 +59,13 @@ class Centred(NamedTuple):
             is_alike.all() and not is_offset.any() and abs(self.target_mean) <= _UNIT_RANGE * spread
         )
 
+    def is_lost_in(self, dtype: np.dtype) -> bool:
+        """Whether some column is known to vary by no more than a few dozen ulps of its mean."""
+        if checks.is_traced(self.spreads):
+            return False
+        rounding = 64 * np.finfo(dtype).eps * abs(self.means)
+        return bool(np.any((self.spreads > 0) & (self.spreads < rounding)))
+
     def rounded(self, dtype: np.dtype) -> "Centred":
         """In the working precision."""
 

@@ -32,6 +32,8 @@ class LeastSquares(ConstantHessian):
     ridge: Array | None
     # Of reduced data: a column of ones in the rows of `matrix`, then the norm of what is left.
     ones: Array | None = eqx.field(default=None, kw_only=True)
+    # Rounding has made a column of `matrix` look constant, which would pass for a flat direction.
+    hides_a_column: bool = eqx.field(default=False, kw_only=True, static=True)
     factors: Pseudoinverse | None = eqx.field(default=None, kw_only=True)
 
     def evaluate(self, x: Array) -> Evaluation:
@@ -77,7 +79,8 @@ class LeastSquares(ConstantHessian):
             vector = jnp.where(scales > 0, (scales * x - self.target) / scales, 0)
             return Correction(vector, jnp.asarray(True))
         if self.factors is not None:
-            return Correction(self.factors.error(x), self.factors.is_resolved)
+            is_resolved = self.factors.is_resolved & (not self.hides_a_column)
+            return Correction(self.factors.error(x), is_resolved)
         if not self.can_factor:
             return conjugate_gradients(partial(self.hvp, x), grad, x, radius)
         unwanted = Correction(0 * x, jnp.asarray(False))
@@ -161,6 +164,7 @@ def least_squares(
         target=data.own_copy(y.astype(dtype)),
         floor=data.own_copy(np.asarray(floor, dtype)),
         centred=centred,
+        hides_a_column=bool(intercept) and centred is not None and centred.is_lost_in(dtype),
         ridge=ridge_weights(l2, dim, dtype, intercept),
         start_given=x0 is not None,
         intercept=bool(intercept),

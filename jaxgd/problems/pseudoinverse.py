@@ -75,7 +75,7 @@ def pseudoinverse(matrix: Any, target: Any, noise: Noise) -> Pseudoinverse:
     least = xp.where(kept, scales, top).min()
     has_gap = kept | (least**2 >= doubtful * top)
     explains = abs(along) > _SIGNIFICANT * standard_error + eps**0.5 + rounding
-    matters = ~kept & explains & (scales > eps * top / ROUNDING)
+    matters = ~kept & explains & (scales > ROUNDING * eps * top)
     size = xp.maximum(top * xp.linalg.norm(along * inverse), 1)
     kappa = top * inverse.max()
     error = eps * kappa * (1 + kappa * standard_error / size)

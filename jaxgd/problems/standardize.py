@@ -41,7 +41,11 @@ def standardize(problem: P) -> P:
         matrix, taken = centred.matrix, taken.at[:-1].set(centred.means)
         if isinstance(problem, LeastSquares):
             level = matrix.times(jnp.zeros_like(taken).at[-1].set(centred.target_mean))
-            changes = {"target": centred.target + level, "floor": centred.floor}
+            changes = {
+                "target": centred.target + level,
+                "floor": centred.floor,
+                "hides_a_column": False,
+            }
     rows, ones = matrix.shape[0], jnp.ones_like(problem.x0)
     # Least squares has divided its rows by √N already.
     weights = jnp.full(rows, 1 / rows if isinstance(problem, Logistic) else 1, ones.dtype)
