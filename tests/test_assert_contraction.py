@@ -1,6 +1,7 @@
 import dataclasses
 import functools
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,8 +10,11 @@ import pytest
 import xarray as xr
 
 import jaxgd
-from jaxgd import assert_contraction, conditioned_quadratic, gd, heavy_ball, nesterov
-from tests import reference
+from jaxgd import Status, assert_contraction, conditioned_quadratic, gd, heavy_ball, nesterov
+from jaxgd.problems.quadratic import Quadratic
+from jaxgd.solver import rate as measuring
+from tests import planted_faults, reference
+from tests.test_rate import CYCLING, SILVER_RATE, lessard, silver
 
 
 @pytest.mark.parametrize("x64", [True, False])
@@ -71,11 +75,221 @@ def test_faulty_methods_are_caught(fault, x64):
     }
     with jax.enable_x64(x64):
         runs = jaxgd.sweep(conditioned_quadratic, fault, grid, tol=1e-6)
-    count = "200 of 200" if x64 else r"\d+ of \d+"
     with pytest.raises(
-        AssertionError, match=rf"{count} checked runs.*\n  kappa=.*step_size=.*predicted"
+        AssertionError, match=r"200 of 200 checked runs.*\n  kappa=.*step_size=.*predicted"
     ):
         assert_contraction(runs)
+
+
+class Misstep(gd):
+    """Gradient descent whose step is too long by a factor, from some step on."""
+
+    factor: float = 1.0
+    onset: float = 0.0
+
+    def init(self, x, oracle):
+        return jnp.zeros((), x.dtype)
+
+    def step(self, x, count, oracle):
+        size = self.step_size * jnp.where(count >= self.onset, self.factor, 1)
+        return jaxgd.Step(-size * oracle.grad, count + 1)
+
+
+class HighMomentum(heavy_ball):
+    def step(self, x, state, oracle):
+        return heavy_ball(self.step_size, 1.02 * self.momentum).step(x, state, oracle)
+
+
+@pytest.mark.parametrize(
+    ("kappa", "factor", "onset"), [(10.0, 1.02, 0.0), (1e3, 2.0, 0.0), (10.0, 1.02, 20.0)]
+)
+def test_a_wrong_step_is_caught_although_the_run_ends_in_rounding(kappa, factor, onset, float32):
+    problem = conditioned_quadratic(kappa)
+    assert assert_contraction(jaxgd.solve(problem, Misstep(0.9, 1.0, onset))).checked == 1
+    with pytest.raises(AssertionError, match="1 of 1 checked runs do not contract"):
+        assert_contraction(jaxgd.solve(problem, Misstep(0.9, factor, onset)))
+
+
+@pytest.mark.slow
+def test_wrong_momentum_is_caught_in_every_run_under_default_options():
+    grid = {"kappa": np.geomspace(2, 1e4, 12)}
+    right, wrong = (
+        jaxgd.sweep(conditioned_quadratic, lambda kappa, m=m: m.tuned(1 / kappa, 1), grid)
+        for m in (heavy_ball, HighMomentum)
+    )
+    assert assert_contraction(right).checked == 12
+    with pytest.raises(AssertionError, match="12 of 12"):
+        assert_contraction(wrong)
+
+
+@pytest.mark.slow
+def test_a_wrong_step_is_caught_in_rounding_on_any_function(float32):
+    problem = jaxgd.objective(valley, [-1.2, 1])
+    assert assert_contraction(jaxgd.solve(problem, heavy_ball(0.05, 0.5))).checked == 1
+    with pytest.raises(AssertionError, match="1 of 1 checked"):
+        assert_contraction(jaxgd.solve(problem, TwoPercentOff(0.05, 0.5)))
+
+
+def test_a_run_that_ends_in_rounding_and_kept_nothing_else_is_not_counted(float32):
+    runs = jaxgd.sweep(conditioned_quadratic(10.0), gd, {"step_size": [0.9]})
+    with pytest.raises(AssertionError, match="nothing could be checked"):
+        assert_contraction(runs.drop_vars(["early_step_norm", "late_step_norm"]))
+
+
+@pytest.mark.slow
+def test_planted_faults_are_caught_and_their_twins_pass(request):
+    seeds = range(request.config.getoption("seeds"))
+    verdicts = {verdict for seed in seeds for _, verdict in planted_faults.verdicts(seed)}
+    assert {"passed", "caught"} <= verdicts <= {"passed", "caught", "within rounding"}
+
+
+@pytest.mark.parametrize("x64", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_a_run_that_cycles_fails_the_rate_of_its_hessian(x64):
+    with jax.enable_x64(x64):
+        run = jaxgd.solve(lessard, CYCLING, x0=3.3, max_steps=300)
+        with pytest.raises(AssertionError, match=r"it cycles.*above at_most = 0\.7"):
+            assert_contraction(run, at_most=0.7)
+        assert_contraction(jaxgd.solve(lessard, CYCLING, x0=0.5, max_steps=300), at_most=0.7)
+
+
+def test_a_claim_about_a_schedule_is_held_against_its_mean_rate():
+    problem = conditioned_quadratic(1e3)
+    run = jaxgd.solve(problem, silver(), tol=1e-6)
+    with pytest.raises(AssertionError, match=r"mean rate 0\.99.*above at_most = 0\.9"):
+        assert_contraction(run, at_most=0.9)
+    assert_contraction(run, at_most=SILVER_RATE)
+    with pytest.raises(AssertionError, match="nothing that was measured bears on at_most"):
+        assert_contraction(jaxgd.solve(problem, silver(), tol=1e-6, max_steps=50), at_most=0.999)
+
+
+@pytest.mark.slow
+def test_documented_rates_pass(float32):
+    grid = {"kappa": np.geomspace(2, 1e6, 60)}
+    tuned, exact, searched = (
+        jaxgd.sweep(conditioned_quadratic, method, grid, tol=1e-5, max_steps=20_000)
+        for method in (
+            lambda kappa: jaxgd.tuned(heavy_ball, 1 / kappa, 1),
+            gd(jaxgd.exact_step()),
+            gd(jaxgd.backtracking()),
+        )
+    )
+    root = tuned.kappa**0.5
+    assert assert_contraction(tuned, *[(root - 1) / (root + 1)] * 2).checked == 60
+    exact, searched = (runs.where(runs.status == Status.CONVERGED) for runs in (exact, searched))
+    assert assert_contraction(exact, at_most=lambda kappa: (kappa - 1) / (kappa + 1)).checked > 20
+    assert assert_contraction(searched, at_most=1).checked > 20
+
+
+@functools.cache
+def mixed_runs(**options):
+    grid = {"kappa": [3.0, 1e3], "step_size": [0.5, 1.0, 2.5], "dim": 2}
+    return jaxgd.sweep(conditioned_quadratic, gd, grid, max_steps=200, **options)
+
+
+@pytest.mark.parametrize("options", [{"tol": 1e-6}, pytest.param({}, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("status", [s for s in Status if s <= Status.NON_FINITE])
+def test_every_false_status_is_caught(status, options):
+    runs = mixed_runs(**options)
+    assert assert_contraction(runs).checked == 6
+    assert set(runs.status.values.ravel()) == {Status.CONVERGED, Status.MAX_STEPS, Status.DIVERGED}
+    false = int((runs.status != status).sum())
+    # A run that has converged by the default test has steps as short as a stalled one's.
+    count = "[46]" if status == Status.STALLED and not options else false
+    with pytest.raises(AssertionError, match=f"{count} of 6 checked"):
+        assert_contraction(runs.assign(status=xr.full_like(runs.status, status)))
+
+
+def test_a_false_status_of_a_single_run_is_caught():
+    run = jaxgd.solve(
+        conditioned_quadratic(50, 6, seed=0), heavy_ball(1, 0.8), tol=1e-6, max_steps=20
+    )
+    with pytest.raises(AssertionError, match="CONVERGED with a gradient norm of"):
+        assert_contraction(dataclasses.replace(run, status=np.int32(Status.CONVERGED)))
+
+
+@pytest.mark.slow
+def test_a_faulty_estimator_is_caught(monkeypatch):
+    def halved(*arguments, fit_rate=measuring.fit_rate):
+        fit = fit_rate(*arguments)
+        return fit._replace(rate=fit.rate / 2)
+
+    monkeypatch.setattr(measuring, "fit_rate", halved)
+    grid = {"kappa": [3.0, 10.0], "step_size": [0.5, 1.0], "dim": 7}  # nothing else compiles this
+    with pytest.raises(AssertionError, match=r"4 of 4.*\n.*: rate"):
+        assert_contraction(jaxgd.sweep(conditioned_quadratic, gd, grid, tol=1e-7))
+
+
+def test_a_faulty_eigendecomposition_is_caught():
+    class Halved(Quadratic):
+        def diagonalised(self):
+            found = super().diagonalised()
+            matrix = jax.tree.map(lambda values: values / 2, found.problem.matrix)
+            return found._replace(problem=dataclasses.replace(found.problem, matrix=matrix))
+
+    right = conditioned_quadratic(10.0, 2, seed=0)
+    runs = jaxgd.sweep(Halved(**vars(right)), gd, {"step_size": [0.5, 1.0]}, tol=1e-6)
+    with pytest.raises(AssertionError, match=r"2 of 2.*\n.*misses AV = VΛ"):
+        assert_contraction(runs)
+
+
+@pytest.mark.slow
+def test_the_rounding_bound_allows_for_a_rough_eigendecomposition(float32):
+    """A GPU's is off by tens of epsilons."""
+
+    class Rough(Quadratic):
+        def diagonalised(self):
+            found = super().diagonalised()
+            matrix = jax.tree.map(lambda values: values * (1 + 2e-5), found.problem.matrix)
+            return found._replace(problem=dataclasses.replace(found.problem, matrix=matrix))
+
+    problem = Rough(**vars(conditioned_quadratic(10.0, 6, seed=0)))
+    grid = {"step_size": np.linspace(0.05, 4, 40), "momentum": 0.8}
+    runs = jaxgd.sweep(problem, heavy_ball, grid, tol=1e-3, rotate=False)
+    assert assert_contraction(runs).checked == 40
+
+
+def test_chexs_keywords_and_switch():
+    runs = slow_runs()
+    with pytest.raises(
+        AssertionError, match=r"^\[Chex\] Assertion assert_contraction failed: 4 of"
+    ):
+        assert_contraction(runs, at_most=0.5)
+    with pytest.raises(KeyError, match=r"\[Chex\] 4 of 4 checked runs.* \[seed 7\]"):
+        assert_contraction(
+            runs,
+            at_most=0.5,
+            custom_message="seed {}",
+            custom_message_format_vars=[7],
+            include_default_message=False,
+            exception_type=KeyError,
+        )
+    chex.disable_asserts()
+    try:
+        assert assert_contraction(runs.isel(kappa=[]), at_most=0.5).checked == 0
+        assert jax.jit(lambda x: jaxgd.assert_smooth(jnp.square, 1, x))(jnp.ones(2)) == 0
+    finally:
+        chex.enable_asserts()
+
+
+@pytest.mark.parametrize(
+    ("problem", "x64"),
+    [
+        (lambda: jaxgd.quadratic([1, 4], [1, 4]), False),
+        pytest.param(lambda: jaxgd.objective(valley, [-1.2, 1]), True, marks=pytest.mark.slow),
+    ],
+)
+def test_under_chexify(problem, x64):
+    def checked(step_size, bound):
+        run = jaxgd.solve(problem(), heavy_ball(step_size, 0.5), tol=1e-5)
+        return assert_contraction(run, at_most=bound, custom_message="a {note}")
+
+    with jax.enable_x64(x64):
+        chexified = chex.chexify(jax.jit(checked), async_check=False)
+        assert chexified(0.05, 0.99).checked == 1
+        with pytest.raises(AssertionError, match=r"failed: 1 of 1.*at_most = 0\.5.*a \{note\}"):
+            chexified(0.05, 0.5)
+        with pytest.raises(RuntimeError, match="chexify"):
+            jax.eval_shape(lambda: checked(0.05, 0.99))
 
 
 @functools.cache

@@ -1,5 +1,7 @@
 """Each assertion passes where its guarantee holds and fails where it does not."""
 
+import chex
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -70,3 +72,33 @@ def test_bregman_decrease():
     for scale in (0.2, 8):
         with pytest.raises(AssertionError, match="αf fails"):
             jaxgd.assert_bregman_decrease(problem, run(scale), z)
+
+
+@pytest.mark.slow
+def test_each_assertion_under_chexify():
+    A, z = np.array([[1.0, 2, 0], [0, 1, 1]]), np.ones(3)
+    system = jaxgd.linear_system(A, A @ z, x0=[0.9, 0.8, 1.1])
+
+    def descent(L):
+        run = solve(BOWL, gd(0.15), tol=1e-3, max_steps=100, history="x")
+        return jaxgd.assert_descent_lemma(BOWL, run, L), run.steps
+
+    def average(R):
+        run = solve(BOWL, jaxgd.averaged(gd(0.01)), steps=9)
+        return jaxgd.assert_average_gap(BOWL, run, -5.5, R, 10), 1
+
+    def bregman(scale):
+        run = solve(system, jaxgd.entropic(jaxgd.polyak(0, scale)), steps=10, history="x")
+        return jaxgd.assert_bregman_decrease(system, run, z), 10
+
+    for check, right, wrong, message in (
+        (descent, 10.0, 9.5, r"the descent lemma with L = 9\.5 fails at 1 of"),
+        (lambda L: (jaxgd.assert_smooth(BOWL, L), 63), 10.0, 9.0, "curvature ≤ 9 fails"),
+        (average, 1.5, 0.1, "f − f"),
+        (bregman, 2.0, 8.0, r"D\(z"),
+    ):
+        chexified = chex.chexify(jax.jit(check), async_check=False)
+        count, wanted = chexified(right)
+        assert int(count) == int(wanted)
+        with pytest.raises(AssertionError, match=f"failed: {message}"):
+            chexified(wrong)

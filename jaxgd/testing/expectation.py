@@ -5,9 +5,7 @@ It is all float64, in NumPy or traced, with the modes along the first axis and r
 
 from typing import Any, NamedTuple
 
-from jaxgd import checks
 from jaxgd.methods.base import Recurrence
-from jaxgd.solver.batch import pairwise_sum
 from jaxgd.theory.measurement import WINDOW, early_sum
 from jaxgd.theory.rates import Roots, namespace, roots
 from jaxgd.theory.trajectory import first_state, next_state, state_after, weight_at
@@ -81,11 +79,7 @@ class ScaledModes(NamedTuple):
 
 
 def _total(terms: Any) -> Any:
-    return (
-        terms.sum(axis=0)
-        if len(terms) > 128 or not checks.is_traced(terms)
-        else pairwise_sum(terms)
-    )
+    return terms.sum(axis=0)
 
 
 def _squared_length(vectors: Any, basis: Any = None) -> Any:
