@@ -92,7 +92,7 @@ def test_each_assertion_under_chexify():
         return jaxgd.assert_bregman_decrease(system, run, z), 10
 
     for check, right, wrong, message in (
-        (descent, 10.0, 9.5, r"the descent lemma with L = 9\.5 fails at 1 of"),
+        (descent, 10.0, 9.5, r"the descent lemma with L = 9\.5 fails at .* worst is step 0"),
         (lambda L: (jaxgd.assert_smooth(BOWL, L), 63), 10.0, 9.0, "curvature ≤ 9 fails"),
         (average, 1.5, 0.1, "f − f"),
         (bregman, 2.0, 8.0, r"D\(z"),
