@@ -87,7 +87,8 @@ ROWS = {
         partial(own_function, fn=rosenbrock, dim=6, longest=3), same=0.95
     ),
     "a softplus loss in 8, likewise": Row(partial(own_function, fn=softplus, dim=8, longest=12)),
-    "κ map 128 × 1,024, d = 16, Adam in float32": Row(adam_map, 0.99, 1e-4),
+    # The peer reads its value a step later, and Adam's last steps are long.
+    "κ map 128 × 1,024, d = 16, Adam in float32": Row(adam_map, 0.99, 1e-2),
     "a step size for each of two layers, 256 × 256": Row(
         partial(networks.two_layers, side=256), 0.99, 1e-2
     ),
