@@ -123,11 +123,14 @@ def test_wrong_momentum_is_caught_in_every_run_under_default_options():
 
 
 @pytest.mark.slow
-def test_a_wrong_step_is_caught_in_rounding_on_any_function(float32):
+def test_a_wrong_step_or_status_is_caught_on_any_function(float32):
     problem = jaxgd.objective(valley, [-1.2, 1])
     assert assert_contraction(jaxgd.solve(problem, heavy_ball(0.05, 0.5))).checked == 1
     with pytest.raises(AssertionError, match="1 of 1 checked"):
         assert_contraction(jaxgd.solve(problem, TwoPercentOff(0.05, 0.5)))
+    short = jaxgd.solve(problem, heavy_ball(0.05, 0.5), max_steps=8)
+    with pytest.raises(AssertionError, match="CONVERGED at step 8, with a relative error"):
+        assert_contraction(dataclasses.replace(short, status=np.int32(Status.CONVERGED)))
 
 
 def test_a_run_that_ends_in_rounding_and_kept_nothing_else_is_not_counted(float32):

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 
 from jaxgd.status import Status
@@ -115,7 +116,7 @@ def _never(happened: Any, found: Any = np.nan, wanted: Any = np.nan, step: Any =
 def compare(runs: Runs, theory: Expectation) -> Outcome:
     """Hold the runs against theory, their own options and the claims."""
     xp = namespace(runs, theory)
-    limits = np.finfo(runs.grad_norm.dtype)
+    limits = jnp.finfo(runs.grad_norm.dtype)
     runs = Runs(*(column if column is None else xp.asarray(column, float) for column in runs))
     comparisons, follows, has_window = _readings(runs, theory, limits)
     unknown = xp.isnan(runs.initial_grad_norm)
@@ -192,7 +193,11 @@ def _statuses(runs: Runs, theory: Expectation, eps: float) -> dict[str, Comparis
         "far": _never(
             by_default & (theory.distance > 30 * eps**0.5), theory.distance, step=runs.steps
         ),
-        "grown": _never(converged & (last > 1e5 * first) & (theory.distance > 0), last, first),
+        "grown": _never(
+            converged & (last > 1e5 * first) & theory.is_quadratic & (theory.distance > 0),
+            last,
+            first,
+        ),
         "not_grown": _never(ended(Status.DIVERGED) & is_finite & (last <= first), last, first),
         "not_finite": _never(
             ~ended(Status.DIVERGED, Status.NON_FINITE)

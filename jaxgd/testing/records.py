@@ -96,7 +96,7 @@ def _from_dataset(runs: xr.Dataset, problem: Any, method: Any) -> Record:
         return np.float64(runs.attrs.get(name, np.nan))
 
     columns = {name: column(name) for name in (*MEASURED, "predicted_rate", *_RULES)}
-    by_default = "max_steps" in runs.attrs and not {"tol", "until"} & set(runs.attrs)
+    by_default = "max_steps" in runs.attrs and not {"tol", "atol", "until"} & set(runs.attrs)
     record = Record(cells, Runs(**columns, by_default=np.float64(by_default)), problem, method)
     if not all(name in runs for name in (*RECURRENCE_VARIABLES, *MODE_VARIABLES[:-1], "rate_step")):
         return record

@@ -150,6 +150,13 @@ def _local_rate(
     return jnp.where(near, there, jnp.nan), drift + nudged - there
 
 
+def _least_distance(problem: Problem, x: Params) -> Array:
+    """A lower bound on the Newton step, ‖g‖²/‖Hg‖, relative to x and the start."""
+    grad = problem.evaluate(x).grad
+    curvature = trees.norm(problem.hvp(x, trees.scale(1 / trees.norm(grad), grad)))
+    return trees.norm(grad) / curvature / (trees.norm(x) + trees.norm(problem.start))
+
+
 class _Ending(NamedTuple):
     steps: Array
     rate_step: Array
@@ -167,7 +174,7 @@ def _expect(
         _replay_with_twins(problem, methods, steps, rate_step),
         trees.epsilon(problem.start),
     )
-    x = jax.tree.map(lambda leaf: leaf[0], replay.window_start)
+    x, last = jax.tree.map(lambda leaf: leaf[0], (replay.window_start, replay.end))
     start, noise = trees.norm(problem.evaluate(problem.start).grad), eps * trees.norm(x)
     early = _among_twins(jax.vmap(early_sum)(replay.early), eps * trees.norm(problem.start))
     late = _among_twins(replay.late, noise, WINDOW)
@@ -192,7 +199,8 @@ def _expect(
     arrived = (status == Status.CONVERGED.value) | (end.value <= end.slack)
     arrived = together & (arrived | (error < SETTLED * abs(1 - rate)))
     predicted = Bounded(jnp.where(arrived, rate, jnp.nan), jnp.nan_to_num(rounding))
-    return found._replace(rate=predicted, rate_error=error, is_wave=is_wave[0])
+    distance = jnp.where(found.is_telling, _least_distance(problem, last), 0)
+    return found._replace(distance=distance, rate=predicted, rate_error=error, is_wave=is_wave[0])
 
 
 @tracing.jit

@@ -9,7 +9,8 @@ import numpy as np
 from jaxgd import capacity
 from jaxgd.methods.base import Recurrence
 from jaxgd.testing.comparisons import SENTENCES, Comparison, Outcome, Runs, compare
-from jaxgd.testing.expectation import NO_THEORY, Expectation, ScaledModes, expect
+from jaxgd.testing.expectation import NO_THEORY, Expectation, expect
+from jaxgd.testing.paths import ScaledModes
 from jaxgd.testing.records import Quadratics
 from jaxgd.theory.rates import namespace
 
