@@ -132,7 +132,9 @@ class BarzilaiBorwein(StepRule):
         first = _Trial(2 * size, here, jnp.asarray(False), jnp.int32(0))
         last = lax.while_loop(undecided, halve, first)
         size, there = trees.where(last.accepted, last[:2], (0 * size, first.evaluation))
-        taken = LastStep(ray.trial(size)[1], ray.direction, size, values)
+        # What rounding took from the step changed no gradient, so the secant must leave it out.
+        point = lax.optimization_barrier(ray.trial(size)[0])
+        taken = LastStep(optax.tree.sub(point, ray.x), ray.direction, size, values)
         return Choice(size, taken, ~last.accepted, there, Trials(last.trials, last.trials))
 
 
