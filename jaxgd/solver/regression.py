@@ -243,11 +243,8 @@ def doubted(problem: Any, run: Run, solution: Solution) -> Solution:
 
 def _spread(weights: Any, x: Array) -> Any:
     """With an entry for each coefficient, and on the host unless they are traced."""
-    if (not trees.is_number(weights) and not isinstance(weights, int)) or np.shape(weights) not in (
-        (),
-        (1,),
-        x.shape,
-    ):
+    is_array = isinstance(weights, Array | np.ndarray | float | int)
+    if not (is_array and np.shape(weights) in ((), x.shape)):
         return trees.spread("the bounds or the penalty's weights", weights, x)
     weights = data.cast(weights, x.dtype)
     return data.namespace(weights).broadcast_to(weights, x.shape)
