@@ -48,7 +48,7 @@ FORMS = {
 }
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", [*list(FORMS)[:-1], pytest.param("traced", marks=slow)])
 def test_timestamps(float32, form):
     assert_converged_to(FORMS[form](STAMPS, RAMP), LINE, 1e-6)
 
@@ -65,6 +65,7 @@ def test_an_explicit_method_sees_the_raw_problem():
     assert_allclose(step, 1e-20 * DESIGN.T @ Y / 40, 1e-9)
 
 
+@slow
 def test_an_explicit_method_that_loses_the_slope_is_not_converged(float32):
     solution = solve(least_squares(STAMPS, RAMP, intercept=True), jaxgd.newton())
     assert solution.status != Status.CONVERGED or solution.x[0] == pytest.approx(1 / 256, 1e-2)
