@@ -66,6 +66,8 @@ class Case(NamedTuple):
         sizes += np.where(is_constant, 0, self.ridge / sizes)
         scales = abs(self.answer) + spread / 10 / sizes
         scales += is_constant * (abs(design.mean(axis=0)) @ scales)
+        if self.restriction in ("l1_ball", "simplex"):  # one entry may absorb the sum's rounding
+            scales += 1e-4 * self.weights[0]
         return float(np.max(abs(np.asarray(x, float) - self.answer) / scales))
 
 
