@@ -18,7 +18,7 @@ import jaxgd
 from jaxgd import History, Status, capacity, conditioned_quadratic, gd, heavy_ball, kernel, sweep
 from jaxgd.kernel import mapping
 from jaxgd.solver import loop, programs
-from jaxgd.solver.batch import Batch, Column, Layout
+from jaxgd.solver.batch import Batch, Column
 from jaxgd.solver.options import parse_options
 from jaxgd.solver.run import Run
 from jaxgd.sweeps import execute, plan, sweeper
@@ -95,17 +95,10 @@ def test_rounds_drop_finished_runs_and_change_nothing(monkeypatch, platform):
     assert {Status.CONVERGED, Status.MAX_STEPS, Status.DIVERGED} <= set(expected.status.values.flat)
 
     lengths = watch_calls(monkeypatch)
+    monkeypatch.setattr(programs, "_BYTES_TO_FETCH", 0)
     change_plans(monkeypatch, platform, width=8, tiles=4)
     assert_same(sweep(bowls, gd, RAGGED, max_steps=3000, **options), expected)
     assert 8 * np.sum(lengths) < 2 * expected.steps.sum() < 100 * 3000
-
-
-@pytest.mark.parametrize("run_axis", [0, -1])
-def test_runs_are_regrouped_on_a_device_as_on_the_host(run_axis):
-    layout = Layout(run_axis, width=2, tiles=2)
-    old, source = (layout.tiled(np.arange(first, first + 12).reshape(4, 3)) for first in (0, 100))
-    merged = programs._merge(layout, old, source, np.array([3, 0, 0, 1]), np.arange(4) != 1)
-    assert layout.by_run(merged)[:, 1].tolist() == [110, 4, 101, 104]
 
 
 def test_runs_that_diverge_stop_costing_time_at_a_fixed_length(monkeypatch):

@@ -17,6 +17,8 @@ from jax import Array, lax
 from jaxgd import kernel, trees
 from jaxgd.solver.run import Run
 
+FEW_LEAVES = 8
+"""Up to here, code for each leaf is cheap to compile."""
 _LONGEST_PAIRWISE_SUM = 128
 
 
@@ -32,6 +34,7 @@ class Layout(NamedTuple):
         stride: passes of a loop between two tests of its condition, which cost a GPU a round trip.
         compiler_options: for XLA.
         shares_problem: the runs of a tile have one problem, and so one matrix or one minibatch.
+        accelerated: it is for a GPU or a TPU.
         lanes: the threads that a GPU kernel gives to each run; 0 if the loop is XLA's.
     """
 
@@ -43,7 +46,14 @@ class Layout(NamedTuple):
     stride: int = 1
     compiler_options: tuple[tuple[str, Any], ...] = ()
     shares_problem: bool = False
+    accelerated: bool = False
     lanes: int = 0
+
+    @property
+    def measures_apart(self) -> bool:
+        """Whether rates have a program of their own. That keeps their window out of the loop, and
+        compiles the step once more, for which a CPU has time only on a diagonal problem."""
+        return self.accelerated or self.unroll > 0
 
     @property
     def size(self) -> int:
@@ -183,8 +193,10 @@ class Batch:
         vectors = [trees.replicated(array).reshape(shape) for array in arrays if array.size]
         if len(vectors) == 1:
             return vectors[0]
-        # Without the barrier XLA would compile every leaf into each kernel that reads the vector.
         joined = jnp.concatenate(vectors, axis=0 if self._axis == -1 else -1)
+        if self.layout.accelerated and len(vectors) <= FEW_LEAVES:
+            return joined  # a norm then reads the leaves where they are
+        # Without the barrier XLA would compile every leaf into each kernel that reads the vector.
         return lax.optimization_barrier(joined)
 
     def flat(self, tree: Any) -> Array:

@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from jaxgd import capacity, checks, kernel, trees
 from jaxgd.solver import blocks, rate
-from jaxgd.solver.batch import Batch
+from jaxgd.solver.batch import FEW_LEAVES, Batch
 from jaxgd.solver.run import Iterate, Move, Run
 from jaxgd.solver.termination import (
     RUNNING,
@@ -25,7 +25,6 @@ from jaxgd.theory.measurement import WINDOW
 
 NEVER = checks.LARGEST_COUNT + 2 * WINDOW
 """A step that no run reaches."""
-_FEW_LEAVES = 8
 _STEPS_PAST_A_GROUP = 8  # a block stops a group of steps, and a small margin, short of an end
 _STEPS_BETWEEN_REVIEWS = 32  # at most; a run with an alarm waits that long for its tile
 # What a run is doing among the checked steps. In this order, the first two keep the loop going,
@@ -149,7 +148,7 @@ def _unchecked_steps(
     steps = state.iterate.steps
     if state.block is None:
         layout = batch.layout
-        stretch = _STEPS_BETWEEN_REVIEWS if layout.stride == 1 else 2 * layout.stride
+        stretch = _STEPS_BETWEEN_REVIEWS // (2 if layout.accelerated else 1)
         stretch = NEVER if layout.width == 1 else stretch
         return state, steps + jnp.minimum(jnp.minimum(stop, pause) - steps, stretch)
     # A pause must not cut a block short: where a step is taken decides how it is rounded.
@@ -216,7 +215,7 @@ def _checked_steps(
 def _has_many_leaves(at: Iterate) -> bool:
     """Then a kernel for each leaf is too dear. A step is measured after it is rounded into x."""
     leaves = jax.tree.leaves(at.x)
-    return len(leaves) > _FEW_LEAVES and not any(map(trees.is_sharded, leaves))
+    return len(leaves) > FEW_LEAVES and not any(map(trees.is_sharded, leaves))
 
 
 def _take_step(batch: Batch, old: Iterate, activity: Array) -> tuple[Iterate, Move, Array]:

@@ -115,9 +115,7 @@ class Programs:
         return _Executables(*sizes, **{name: future.result() for name, future in pending.items()})
 
     def _request(self, limit: int = 0, span: int = 0, measuring: bool = False) -> Request:
-        """Measuring has its own program, unless one more step would take too long to compile."""
-        is_apart = self.layout.unroll or self.layout.lanes or self.layout.stride > 1
-        mode = None if is_apart else np.bool_(measuring)
+        mode = None if self.layout.measures_apart else np.bool_(measuring)
         return Request(np.int32(limit), np.int32(span), mode)
 
     def init(self, rows: Any = None) -> SolverState:
@@ -143,7 +141,7 @@ class Programs:
     ) -> Iterator[SolverState]:
         """A state for each array of `places`, which number the runs of all `states` in turn."""
         layout = self.layout
-        if self.device.platform == "cpu" or len(states) * self.state_bytes < _BYTES_TO_FETCH:
+        if not layout.accelerated or len(states) * self.state_bytes < _BYTES_TO_FETCH:
             by_run = (jax.tree.map(layout.by_run, state) for state in jax.device_get(states))
             joined = jax.tree.map(lambda *leaves: np.concatenate(leaves), *by_run)
             for own in places:
@@ -279,7 +277,8 @@ def _program(
             program, mesh=mesh, in_specs=specs, out_specs=split, check_vma=False
         )
     # A state's memory is reused, unless the loop also measures, which must leave it as it is.
-    donated = (2,) if over_tiles is _in_place and layout.unroll and not layout.lanes else ()
+    # A GPU kernel does not write to its inputs either.
+    donated = (2,) if over_tiles is _in_place and layout.measures_apart and not layout.lanes else ()
     shardings = tuple(_sharding(devices, spec) for spec in specs)
     return jax.jit(
         program, in_shardings=shardings, out_shardings=shardings[1], donate_argnums=donated

@@ -53,7 +53,6 @@ class Executor:
     ) -> None:
         self._programs, self._layout, self._workers = programs, programs.layout, workers
         self._deliver, self._saving = deliver, saving
-        self._on_cpu = programs.device.platform == "cpu"
         self._turn, self._stopped = threading.Lock(), threading.Event()
 
     def run(self, runs: Runs, is_sorted: bool) -> None:
@@ -67,15 +66,16 @@ class Executor:
             self._map(lambda chunk: self._advance(chunk, NEVER), chunks)
             return
         chunks.reverse()  # the shortest runs of a sorted sweep are then saved first
-        room = (
-            _BYTES_IN_FLIGHT if self._on_cpu else capacity.free_bytes(self._programs.device) // 16
-        )
+        room = _BYTES_IN_FLIGHT
+        if layout.accelerated:
+            room = capacity.free_bytes(self._programs.device) // 16
         at_once = max(2 * self._workers, room // self._programs.state_bytes)
         for first in range(0, len(chunks), at_once):
             self._run_in_rounds(chunks[first : first + at_once])
 
     def _run_in_rounds(self, chunks: list[Chunk]) -> None:
-        layout, limit = self._layout, _FIRST_ROUND if self._on_cpu else _FIRST_ROUND_ON_ACCELERATORS
+        layout = self._layout
+        limit = _FIRST_ROUND_ON_ACCELERATORS if layout.accelerated else _FIRST_ROUND
         while chunks := self._map(lambda chunk: self._advance(chunk, limit), chunks):  # noqa: B023
             ended = [self._ended(chunk) for chunk in chunks]
             going = [(c.runs.cells != _VACANT) & ~e for c, e in zip(chunks, ended, strict=True)]

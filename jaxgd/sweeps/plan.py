@@ -239,7 +239,8 @@ def _for_kernel(devices: int, work: Workload, widest: int) -> Plan:
     # Within a group of steps, momentum's norm and its next step share one gradient.
     unroll = (1 if work.geometric else 8) * (work.diagonal and work.linear)
     devices = min(devices, math.ceil(work.runs / width))
-    return Plan(Layout(-1, width, 1, devices, unroll, lanes=work.lanes), workers=3)
+    layout = Layout(-1, width, 1, devices, unroll, accelerated=True, lanes=work.lanes)
+    return Plan(layout, workers=3)
 
 
 def _for_accelerator(devices: int, work: Workload) -> Plan:
@@ -253,5 +254,6 @@ def _for_accelerator(devices: int, work: Workload) -> Plan:
         width=width,
         unroll=8 * work.diagonal,
         stride=1 if width * work.step_bytes > _LONG_STEP_BYTES else 8,
+        accelerated=True,
     )
     return Plan(layout, workers=1)
