@@ -28,6 +28,7 @@ SUITES = {
             "models",
             "diagnosis",
             "tools",
+            "gpu",
         )
     },
 }

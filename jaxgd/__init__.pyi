@@ -18,6 +18,7 @@ from .methods.lbfgs import lbfgs as lbfgs
 from .methods.line_search import backtracking as backtracking
 from .methods.line_search import doubling as doubling
 from .methods.line_search import wolfe as wolfe
+from .methods.marquardt import levenberg_marquardt as levenberg_marquardt
 from .methods.mirror import eg_pm as eg_pm
 from .methods.mirror import entropic as entropic
 from .methods.mirror import hadamard as hadamard
@@ -39,6 +40,7 @@ from .problems.base import Problem as Problem
 from .problems.least_squares import least_squares as least_squares
 from .problems.least_squares import linear_system as linear_system
 from .problems.logistic import logistic as logistic
+from .problems.nonlinear import nonlinear_least_squares as nonlinear_least_squares
 from .problems.objective import objective as objective
 from .problems.quadratic import conditioned_quadratic as conditioned_quadratic
 from .problems.quadratic import quadratic as quadratic

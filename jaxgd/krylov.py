@@ -1,46 +1,123 @@
 """The Newton correction from Hessian products alone."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
 from jaxgd import trees
+from jaxgd.scaling import Scaling, Witness, equilibrate, hessian_columns, scaling_of, scatter
 from jaxgd.trees import Params, Scalar
 
-_GAUGES = 2  # products that size the rounding of the gradient; one alone may cancel in some row
-_ROUNDING = 32  # epsilons
+_MAX_DENSE_DIM = 48
+_SOFT = 2 / 3  # a curvature under ε to this power, beside the largest, may be that of a symmetry
+_RESOLVED = 4  # epsilons; a curvature under this is rounding
 _LOOKS = 10  # products spent looking for negative curvature
 
 
 class Correction(NamedTuple):
-    """An estimate of H⁻¹g, and whether it is complete. If not, it falls short of any minimiser."""
+    """An estimate of H⁻¹g, which is one of x − x*.
+
+    Attributes:
+        complete: if not, the vector falls short of any minimiser.
+        saddle: H has a direction of negative curvature.
+        grad: the flat g, if it is not simply the gradient.
+        scaling: that of H, if the solve needed it.
+        unresolved: a flat direction whose curvature is lost in rounding, or zero. The vector is
+            complete only if the slope along it is rounding too.
+        is_soft: H has a direction whose curvature is near its rounding.
+    """
 
     vector: Params
     complete: Array
+    saddle: Any = False
+    grad: Array | None = None
+    scaling: Scaling | None = None
+    unresolved: Array | None = None
+    is_soft: Any = False
+
+
+def newton_correction(
+    hvp: Callable[[Params], Params], grad: Params, x: Params, radius: Scalar, value: Scalar | None
+) -> Correction:
+    """H⁻¹·grad for a function that need not be convex. See `conjugate_gradients`."""
+    (vector, unravel), point = trees.ravel_real(grad), trees.flat(x)
+    if vector.size > _MAX_DENSE_DIM:
+        return conjugate_gradients(hvp, grad, x, radius, value=value, refuse_saddle=True)
+    eps, wanted = trees.epsilon(grad), jnp.asarray(radius >= 0)
+    hessian, finished = hessian_columns(
+        lambda v: trees.flat(hvp(unravel(v))), point, wanted, _beyond(radius, vector)
+    )
+    scaling = scaling_of(hessian, point)
+    scales, is_empty = scaling.divisors, scaling.scales == 0
+    identity = jnp.eye(vector.size, dtype=vector.dtype)
+    scaled = hessian / scales[:, None] / scales[None, :] + jnp.where(is_empty[None, :], identity, 0)
+    finished &= jnp.all(jnp.isfinite(scaled))
+    curvatures, modes = jnp.linalg.eigh(jnp.where(finished, scaled, identity))
+    shares, slopes = curvatures / curvatures[-1], trees.matmul(vector / scales, modes)
+
+    soft, resolved = shares <= eps**_SOFT, shares > _RESOLVED * eps
+    x_norm = trees.norm(point * scaling.scales)
+    rounding, is_harmless = _null_slope(value, x_norm, eps)
+    # Beside a curved valley of minima a null direction has some curvature, but next to no slope.
+    off_floor = 2 * trees.norm(slopes) / jnp.where(x_norm > 0, x_norm, 1)
+    curved = shares > _RESOLVED * eps + off_floor
+    singular = jnp.all(~soft | (abs(slopes) <= jnp.where(curved, rounding / 64, rounding)))
+    level = jnp.all(resolved | (abs(slopes) <= rounding))
+    doubtful = ~singular & ~resolved[0] & ~(level & is_harmless)
+    steps = jnp.where(jnp.where(singular, ~soft, resolved), slopes / curvatures, 0)
+    saddle = _is_negative(curvatures[0] / abs(curvatures).max(), eps)
+    saddle |= finished & jnp.any(is_empty[None, :] & (hessian != 0))
+    complete = finished & ~saddle & (~doubtful | (soft.sum() == 1))
+    complete &= jnp.all((vector == 0) | ~is_empty)
+    solution = jnp.where(is_empty, 0, trees.matmul(modes, steps) / scales)
+    unresolved = jnp.where(doubtful, modes[:, 0] / scales, 0)
+    return Correction(unravel(solution), complete, saddle, vector, scaling, unresolved, soft[0])
+
+
+def _beyond(radius: Scalar, grad: Array) -> Witness:
+    """g·v = δ·Hv bounds δ from below, so most points that are far off cost a single product."""
+
+    def shows(v: Array, product: Array) -> Array:
+        length = trees.norm(product)
+        return (length > 0) & (abs(jnp.sum(grad * v)) > radius * length)
+
+    return shows
+
+
+def _null_slope(value: Scalar | None, x_norm: Array, eps: float) -> tuple[Array, Array]:
+    """The scaled slope that rounding gives a direction in which the function is constant.
+
+    Also whether such a slope is harmless, as over the length of x it changes the value little.
+    If not, it may be that of a valley that only flattens out. Such a valley has soft directions
+    of all degrees, while a symmetry leaves a gap.
+    """
+    summed = x_norm if value is None else jnp.sqrt(2 * jnp.abs(value)).astype(x_norm.dtype)
+    return 2 * eps * summed, 2 * eps**0.5 * x_norm <= summed
+
+
+def _is_negative(share: Array, eps: float) -> Array:
+    """Beside a curved valley, a point that is all but stationary has a little such curvature."""
+    return share < -4 * eps**0.5
 
 
 class _State(NamedTuple):
+    """In variables that give H a unit diagonal, and g a unit length."""
+
     solution: Array
-    residual: Array  # this and the direction are in units of ‖grad‖
+    residual: Array
     direction: Array
-    rows: Array  # lower bounds on the norms of the rows of H
-    terms: Array  # about |H||x|, whose rounding is that of the gradient
+    best: Array  # the solution with the least residual, and that residual
+    least: Array  # its norm
     curvature: Array  # the largest seen
     products: Array
-    looks_left: Array  # counts down once the solve is complete
+    looks_left: Array  # counts down once the solve has ended
+    softened: Array  # the solve has gone along a soft direction, so H has no clear null space
     complete: Array
+    saddle: Array
     going: Array
-
-
-def _scatter(like: Array, seed: Array | int) -> Array:
-    """Numbers of either sign and of sizes from ½ to 1, in no pattern that a problem would share."""
-    index = jnp.arange(1, like.size + 1, dtype=jnp.uint32)
-    mixed = index * (index + jnp.asarray(seed, jnp.uint32)) * jnp.uint32(2654435761)
-    share = mixed.astype(like.dtype) / 2.0**32
-    return jnp.where(share < 0.5, share - 1, share)
 
 
 def conjugate_gradients(
@@ -50,69 +127,88 @@ def conjugate_gradients(
     radius: Scalar,
     rtol: Scalar = 0,
     *,
+    value: Scalar | None = None,
     refuse_saddle: bool = False,
 ) -> Correction:
-    """Solve H·δ = grad to `rtol`, or down to the rounding error of the gradient at x.
+    """Solve H·δ = grad, in variables whose units do not depend on those of x.
 
     Unlike `jax.scipy.sparse.linalg.cg`, it stops at curvature that is not positive and as
-    soon as δ, whose length only grows, leaves `radius`. It also says whether it finished.
+    soon as δ leaves `radius`. It also says whether it finished. Where H is singular, it has
+    finished if what it cannot explain of the gradient is rounding.
 
-    Rounding is judged entry by entry, from two products with x in mixed signs. Otherwise the
-    noise of a stiff or a large unknown would hide a soft one that has no correct digit.
-
-    A symmetric start can keep the gradient clear of every way down from a saddle. With
-    `refuse_saddle` the search goes on from an arbitrary vector, to look for one. All three
-    stages share a loop, so that the product is compiled once.
+    Args:
+        hvp: v ↦ Hv.
+        grad: like x.
+        x: the point, which sizes the rounding error of the gradient.
+        radius: negative to do nothing at all.
+        rtol: by default the solve goes on until no soft direction can hide a large error.
+        value: of the function, which sizes the rounding along a singular direction.
+        refuse_saddle: a symmetric start can keep the gradient clear of every way down from a
+            saddle, so go on from an arbitrary vector to look for one.
     """
-    (vector, unravel), point, length = trees.ravel_real(grad), trees.flat(x), trees.norm(grad)
-    unit, x_norm = jnp.where(length > 0, length, 1), trees.norm(x)
-    eps, budget = trees.epsilon(grad), 10 * vector.size + 20
-    looks = min(vector.size, _LOOKS) * refuse_saddle
+    (vector, unravel), point, eps = trees.ravel_real(grad), trees.flat(x), trees.epsilon(grad)
 
-    def refine(state: _State) -> _State:
-        looking = state.looks_left > 0
-        gauging = (state.products < 0) & ~looking
-        mixed = point * _scatter(point, state.products + _GAUGES)
-        direction = jnp.where(gauging, mixed, state.direction)
-        product = trees.flat(hvp(unravel(direction)))
-        squares = [direction * product, direction**2, state.residual**2]
+    def product_of(v: Array) -> Array:
+        return trees.flat(hvp(unravel(v)))
+
+    scaling, going = equilibrate(
+        product_of, point, jnp.asarray(radius >= 0), _beyond(radius, vector)
+    )
+    scales = scaling.divisors
+    length, x_norm = trees.norm(vector / scales), trees.norm(point * scaling.scales)
+    unit = jnp.where(length > 0, length, 1)
+    # A direction of curvature ε could hide an error of 1% of x behind this residual.
+    tolerance = jnp.maximum(rtol, jnp.clip(eps * x_norm / unit / 100, eps**0.75, 1e-2))
+    null_slope, is_harmless = _null_slope(value, x_norm, eps)
+    rounding = vector.size**0.5 * null_slope / unit
+    budget, looks = 10 * vector.size + 20, min(vector.size, _LOOKS) * refuse_saddle
+
+    def refine(last: _State) -> _State:
+        looking, direction = last.looks_left > 0, last.direction
+        product = product_of(direction / scales) / scales
+        squares = [direction * product, direction**2, last.residual**2]
         form, squared, before = jnp.stack(squares).sum(axis=1)
-        convex = (form > 0) & ~gauging
-        step = jnp.where(convex, before / form, 0)
-        solution = state.solution + jnp.where(looking, 0, step * unit) * direction
-        residual = state.residual - jnp.where(convex, step * product, 0)
-        after, extent = jnp.sqrt(jnp.stack([residual**2, solution**2]).sum(axis=1))
+        share = form / (last.curvature * squared)
+        singular = ~(share > eps**_SOFT) & (is_harmless | ~last.softened) & (last.least <= rounding)
+        moves = (share > _RESOLVED * eps) & (looking | ~singular)
+        step = jnp.where(moves, before / form, 0)
+        solution = last.solution + jnp.where(looking, 0, step) * direction
+        residual = last.residual - jnp.where(moves, step * product, 0)
+        lengths = jnp.stack([residual**2, (solution * unit / scales) ** 2]).sum(axis=1)
+        after, extent = jnp.sqrt(lengths)
 
-        curvature = jnp.maximum(state.curvature, jnp.where(convex, form / squared, 0))
-        rows = jnp.maximum(state.rows, jnp.where(convex, abs(product) * lax.rsqrt(squared), 0))
-        terms = jnp.maximum(state.terms, jnp.where(gauging, abs(product), 0))
-        floors = (_ROUNDING * eps * terms + eps**0.8 * extent * rows) / unit
-        noise = jnp.clip(eps * curvature * x_norm / unit, eps**0.75, 1e-2)
-        at_floor = (after <= noise) & jnp.all(abs(residual) <= floors)
-        solved = ~looking & ((length == 0) | (convex & ((after <= rtol) | at_floor)))
-        saddle = form < -(eps ** (1 / 3)) * curvature * squared
-
-        inside = extent <= radius
-        looks_left = jnp.where(solved, looks, jnp.where(convex, state.looks_left - 1, 0))
-        solving = ~solved & ~looking & (convex | gauging) & (state.products < budget)
-        direction = jnp.where(gauging, residual, residual + after**2 / before * direction)
+        better = ~looking & (after < last.least)
+        best = jnp.where(better, jnp.stack([solution, residual]), last.best)
+        solved = ~looking & (singular | (after <= tolerance))
+        saddle = _is_negative(share, eps)
+        solving = ~looking & ~solved & moves & (last.products < budget) & ~(extent > radius)
+        looks_left = jnp.where(
+            looking, jnp.where(moves, last.looks_left - 1, 0), jnp.where(solved, looks, 0)
+        )
+        direction = residual + after**2 / before * direction
         if refuse_saddle:
-            residual, direction = trees.where(
-                solved, (_scatter(point, 0),) * 2, (residual, direction)
-            )
+            arbitrary = jnp.where(scaling.scales > 0, scatter(point, 0), 0)
+            residual, direction = trees.where(solved, (arbitrary,) * 2, (residual, direction))
         return _State(
-            *(solution, residual, direction, rows, terms, curvature, state.products + 1),
-            looks_left,
-            complete=solved | (looking & ~saddle),
-            going=inside & (solving | (looks_left > 0)),
+            *(solution, residual, direction, best, jnp.where(better, after, last.least)),
+            *(jnp.fmax(last.curvature, form / squared), last.products + 1, looks_left),
+            softened=last.softened | (share <= eps**_SOFT),
+            complete=(solved | looking) & ~saddle,
+            saddle=saddle,
+            going=(solving | (looks_left > 0)) & ~saddle,
         )
 
-    zero, start, going = jnp.zeros_like(vector), vector / unit, jnp.asarray(radius >= 0)
-    # A loose tolerance is met long before rounding matters.
-    counts = jnp.where(rtol > 1e-3, 0, jnp.int32(-_GAUGES)), jnp.int32(0)
-    first = _State(zero, start, start, zero, zero, 0 * unit, *counts, length == 0, going)
-    last = lax.while_loop(lambda state: state.going, refine, first)
-    return Correction(unravel(last.solution), last.complete)
+    zero, start, no = jnp.zeros_like(vector), vector / scales / unit, jnp.asarray(False)
+    vectors = zero, start, start, jnp.stack([zero, start])
+    counts = jnp.int32(0), jnp.int32(0)
+    first = _State(*vectors, length / unit, jnp.ones_like(unit), *counts, no, no, no, going)
+    last = lax.while_loop(lambda last: last.going, refine, first)
+    # A Jacobi step on the residual shows any entry whose share of the gradient is too small to see.
+    best = last.best[0] + jnp.where(rtol > 0, 0, last.best[1])
+    solution = jnp.where(last.complete, best, last.solution) * unit / scales
+    return Correction(
+        unravel(solution), last.complete, last.saddle, vector, scaling, is_soft=last.softened
+    )
 
 
 class Symmetrised(NamedTuple):

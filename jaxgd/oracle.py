@@ -1,8 +1,10 @@
 """What a method may ask about the function it minimises."""
 
 import abc
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import ClassVar, NamedTuple, Self
 
 import equinox as eqx
@@ -12,8 +14,9 @@ import optax
 from jax import Array
 
 from jaxgd import trees
-from jaxgd.krylov import Correction, conjugate_gradients
+from jaxgd.krylov import Correction, conjugate_gradients, newton_correction
 from jaxgd.penalties import Penalty
+from jaxgd.sets import Constraint
 from jaxgd.trees import Params, Scalar
 
 MAX_FACTORED_DIM = 512
@@ -27,10 +30,55 @@ class Evaluation(NamedTuple):
     grad: Params
 
 
+class GaussNewton(NamedTuple):
+    """The Jacobian J of a sum of squares at one point, as a method uses it, on flat vectors.
+
+    Attributes:
+        scales: the lengths of its columns.
+        solve: (d, g) ↦ (JᵀJ + diag(d²))⁻¹g.
+    """
+
+    scales: Array
+    solve: Callable[[Array, Array], Array]
+
+
+_REMEDIES = {
+    "while_loop": (
+        "a while_loop in the function has no reverse-mode derivative: use lax.scan, or "
+        "lax.fori_loop with fixed bounds, or give the loop a jax.custom_vjp"
+    ),
+    "callbacks do not support": (
+        "a callback in the function has no derivative: give it one with jax.custom_vjp"
+    ),
+}
+
+
+@contextlib.contextmanager
+def explaining_derivatives() -> Iterator[None]:
+    """Names the remedy when JAX cannot differentiate a user's function."""
+    try:
+        yield
+    except ValueError as error:
+        for sign, remedy in _REMEDIES.items():
+            if sign in str(error):
+                raise ValueError(remedy) from error
+        raise
+
+
 def _value_and_grad(fn: Callable[[Params], Array], x: Params) -> Evaluation:
-    value, grad = jax.value_and_grad(fn)(x)
+    with explaining_derivatives():
+        value, grad = jax.value_and_grad(fn)(x)
     # For complex parameters JAX returns the conjugate of the direction of ascent.
     return Evaluation(value, optax.tree.conj(grad))
+
+
+def _central_difference(fn: Callable[[Params], Params], x: Params, v: Params) -> Params:
+    """Over a step that changes no entry by more than ∛ε of its size, or of the others' if tiny."""
+    sizes, lengths, share = abs(trees.flat(x)), abs(trees.flat(v)), trees.epsilon(x) ** (1 / 3)
+    sizes = jnp.maximum(sizes, share * jnp.where(sizes.max() > 0, sizes.max(), 1))
+    size = jnp.where(lengths.max() > 0, share / jnp.max(lengths / sizes), 1)
+    ahead, behind = (fn(trees.add_scaled(x, side * size, v)) for side in (1, -1))
+    return trees.scale(0.5 / size, optax.tree.sub(ahead, behind))
 
 
 class Function(eqx.Module):
@@ -38,9 +86,11 @@ class Function(eqx.Module):
 
     Attributes:
         is_quadratic: the gradient is affine.
+        gradient_shows_all: it is finite everywhere, and while ‖g‖² is, so are x and the value.
     """
 
     is_quadratic: ClassVar[bool] = False
+    gradient_shows_all: ClassVar[bool] = False
 
     def adapt(self, penalty: Penalty) -> Penalty:
         """A penalty as it applies to this function's unknowns."""
@@ -59,15 +109,27 @@ class Function(eqx.Module):
         return _value_and_grad(self.value, x)
 
     def hvp(self, x: Params, v: Params) -> Params:
-        """∇²f(x)·v, in reverse mode only, so that `custom_vjp` functions have one too."""
-        return _value_and_grad(lambda y: trees.dot(self.evaluate(y).grad, v), x).grad
+        """∇²f(x)·v, in reverse mode only, so that `custom_vjp` functions have one too.
+
+        A gradient that JAX cannot differentiate, such as one from a callback, is differenced.
+        """
+        try:
+            return _value_and_grad(lambda y: trees.dot(self.evaluate(y).grad, v), x).grad
+        except (ValueError, NotImplementedError):
+            return _central_difference(lambda y: self.evaluate(y).grad, x, v)
 
     def correction(self, x: Params, grad: Params, radius: Scalar = jnp.inf) -> Correction:
         """The Newton correction ∇²f(x)⁻¹·grad, which estimates x − x*.
 
         The search may give up once the correction is known to be longer than `radius`.
         """
-        return conjugate_gradients(lambda v: self.hvp(x, v), grad, x, radius, refuse_saddle=True)
+        return newton_correction(partial(self.hvp, x), grad, x, radius, self.value(x))
+
+    def gauss_newton(self, x: Params, free: Array) -> GaussNewton:
+        """The linear model of the residuals, in the entries of the flat x that are `free`."""
+        raise TypeError(
+            "this method needs the residuals: build the problem with nonlinear_least_squares"
+        )
 
     def hessian(self, x: Params) -> Array:
         """∇²f(x) as a matrix, over the entries of `trees.ravel_real`."""
@@ -149,6 +211,13 @@ class Oracle:
         if self.penalty is not None:
             return self.penalty.prox(x, size)
         return x if self.constraint is None else self.constraint(x)
+
+    def evaluate(self, x: Params) -> Evaluation:
+        """At a trial point, in the dtypes of `here`."""
+        value, grad = self.function.evaluate(x)
+        if isinstance(self.constraint, Constraint):
+            grad = self.constraint.finite_gradient(x, grad)
+        return trees.cast_like(Evaluation(value, grad), self.here)
 
     def real(self, number: Scalar) -> Array:
         """In the dtype of step sizes and inner products, which a value need not have."""

@@ -12,7 +12,7 @@ import optax
 from jax import Array
 
 from jaxgd import checks, sets, tracing, trees
-from jaxgd.krylov import Correction, conjugate_gradients, through_prox
+from jaxgd.krylov import Correction, newton_correction, through_prox
 from jaxgd.trees import Params, Scalar
 
 __all__ = ["Penalty", "custom", "elastic_net", "l1"]
@@ -47,14 +47,15 @@ class Penalty(eqx.Module):
         return trees.scale(1 / size, gap)
 
     def correction(
-        self, x: Params, grad: Params, hvp: Callable[[Params], Params], radius: Scalar
+        self, x: Params, grad: Params, value: Array, hvp: Callable[[Params], Params], radius: Scalar
     ) -> Correction:
         """The Newton correction for the fixed point of a proximal gradient step."""
         size, gap, jacobian = self._gap(x, grad)
         system = through_prox(jacobian, lambda v: trees.scale(size, hvp(v)), gap)
         reach = jnp.where(trees.norm(gap) * trees.epsilon(x) ** 0.5 <= radius, jnp.inf, -1)
-        found = conjugate_gradients(system.matrix, system.target, x, reach)
-        return found._replace(vector=system.solution(found.vector))
+        found = newton_correction(system.matrix, system.target, x, reach, None)
+        vector, pull = system.solution(found.vector), trees.flat(gap) / size
+        return found._replace(vector=vector, grad=pull, scaling=None)
 
     def is_open_towards(self, x: Params, direction: Params) -> Array:
         """Whether the penalty never grows from x in this direction."""
@@ -119,11 +120,11 @@ class ElasticNet(Penalty):
         return signs, sets.Box(bound(-1), bound(1))
 
     def correction(
-        self, x: Params, grad: Params, hvp: Callable[[Params], Params], radius: Scalar
+        self, x: Params, grad: Params, value: Array, hvp: Callable[[Params], Params], radius: Scalar
     ) -> Correction:
         signs, box = self.orthant(x, grad)
         pull = optax.tree.add(grad, self.slope(x, signs))
-        return box.correction(x, pull, lambda v: optax.tree.add(hvp(v), self.hvp(v)), radius)
+        return box.correction(x, pull, value, lambda v: optax.tree.add(hvp(v), self.hvp(v)), radius)
 
 
 def _weights(name: str, weights: Any) -> Any:

@@ -13,7 +13,8 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from jaxgd import checks, tracing, trees
-from jaxgd.krylov import Correction, conjugate_gradients
+from jaxgd.krylov import Correction, newton_correction
+from jaxgd.scaling import scatter
 from jaxgd.trees import Params, Scalar
 
 __all__ = ["Constraint", "ball", "box", "custom", "l1_ball", "non_negative", "simplex"]
@@ -25,6 +26,7 @@ class Face(NamedTuple):
     residual: Params  # what it leaves of the gradient
     along: Callable[[Params], Params]  # projects a direction onto it
     curvature: Scalar = 0  # what it adds to that of f
+    bending: Scalar = 0  # if `along` shortens tangents, the curvature that this loss stands for
 
 
 class Constraint(eqx.Module):
@@ -33,6 +35,10 @@ class Constraint(eqx.Module):
     @abc.abstractmethod
     def __call__(self, x: Params) -> Params:
         """The nearest point of the set."""
+
+    def finite_gradient(self, x: Params, grad: Params) -> Params:
+        """The gradient, with a finite stand-in wherever an infinite one would do no harm."""
+        return grad
 
     def face(self, x: Params, grad: Params) -> Face:
         """From the projection alone, by steps x − t·g whose length is set by x, not by f."""
@@ -46,24 +52,33 @@ class Constraint(eqx.Module):
         near, far = mapping(t), mapping(t / eps)
         residual = trees.where(trees.norm(near) > 4 * eps * trees.norm(grad), near, far)
         residual = trees.where(trees.max_abs(grad) == 0, grad, residual)
-        return Face(residual, jax.linearize(self, trees.add_scaled(x, -t * eps**0.25, grad))[1])
+        # Just outside a curved boundary the projection shortens tangents, by its curvature.
+        short = t * eps**0.25
+        return Face(
+            residual, jax.linearize(self, trees.add_scaled(x, -short, grad))[1], 0, 1 / short
+        )
 
     def stationarity(self, x: Params, grad: Params) -> Params:
         """The part of the gradient that the set does not block. It vanishes at a minimiser."""
         return self.face(x, grad).residual
 
     def correction(
-        self, x: Params, grad: Params, hvp: Callable[[Params], Params], radius: Scalar
+        self, x: Params, grad: Params, value: Array, hvp: Callable[[Params], Params], radius: Scalar
     ) -> Correction:
         """The Newton correction along the face that x lies on."""
-        residual, along, curvature = self.face(x, grad)
+        residual, along, curvature, bending = self.face(x, grad)
+        # Any curvature will do across the face, but a large one would make the face look flat.
+        probe = trees.ravel_real(x)[1](scatter(trees.flat(x), 0))
+        across = trees.norm(along(hvp(along(probe)))) / trees.norm(probe) + curvature
+        across = jnp.where(across > 0, across, 1 / trees.reach(x, residual))
 
         def reduced(v: Params) -> Params:
             tangent = along(v)
-            curved = trees.add_scaled(along(hvp(tangent)), curvature, tangent)
-            return trees.add_scaled(curved, 1 / trees.reach(x, grad), optax.tree.sub(v, tangent))
+            normal = optax.tree.sub(v, tangent)
+            curved = along(trees.add_scaled(hvp(tangent), bending, normal))
+            return trees.add_scaled(trees.add_scaled(curved, curvature, tangent), across, normal)
 
-        return conjugate_gradients(reduced, residual, x, radius)
+        return newton_correction(reduced, residual, x, radius, None)
 
     def is_open_towards(self, x: Params, direction: Params) -> Array:
         """Whether the set goes on for ever from x in this direction."""
@@ -86,16 +101,14 @@ class Separable(Constraint):
         return jax.tree.map(jnp.where, self.blocked(x, grad), self.gaps(x), grad)
 
     def correction(
-        self, x: Params, grad: Params, hvp: Callable[[Params], Params], radius: Scalar
+        self, x: Params, grad: Params, value: Array, hvp: Callable[[Params], Params], radius: Scalar
     ) -> Correction:
         blocked, zero = self.blocked(x, grad), optax.tree.zeros_like(x)
 
         def free(v: Params) -> Params:
             return jax.tree.map(jnp.where, blocked, zero, v)
 
-        found = conjugate_gradients(
-            lambda v: free(hvp(free(v))), free(grad), x, radius, refuse_saddle=True
-        )
+        found = newton_correction(lambda v: free(hvp(free(v))), free(grad), x, radius, value)
         return found._replace(vector=jax.tree.map(jnp.where, blocked, self.gaps(x), found.vector))
 
 
@@ -115,14 +128,28 @@ class Box(Separable):
 
         return jax.tree.map(at_bound, x, grad, *self._bounds(x))
 
+    def finite_gradient(self, x: Params, grad: Params) -> Params:
+        """Only the sign matters where a bound holds an entry, as it may hold √x at 0."""
 
-def box(lower: Any = -np.inf, upper: Any = np.inf) -> Box:
-    """lower ≤ x ≤ upper. Each bound is a number, an array, or a pytree like x.
+        def leaf(blocked: Array, g: Array) -> Array:
+            least = jnp.finfo(g.dtype).tiny ** 0.5
+            return jnp.where(blocked & ~jnp.isfinite(g), jnp.where(g < 0, -least, least), g)
+
+        return jax.tree.map(leaf, self.blocked(x, grad), grad)
+
+
+def _bound(given: Any, missing: float) -> Any:
+    filled = jax.tree.map(lambda b: missing if b is None else b, given, is_leaf=lambda b: b is None)
+    return trees.as_floats(filled)
+
+
+def box(lower: Any = None, upper: Any = None) -> Box:
+    """lower ≤ x ≤ upper. Each bound is a number, an array, or a pytree like x; None is no bound.
 
     >>> print(box(0, 2)(jnp.array([-1.0, 1.0, 3.0])))
     [0. 1. 2.]
     """
-    lower, upper = trees.as_floats(lower), trees.as_floats(upper)
+    lower, upper = _bound(lower, -np.inf), _bound(upper, np.inf)
     if not checks.is_traced(lower, upper):
         lows, highs = jax.tree.leaves(lower), jax.tree.leaves(upper)
         count = max(len(lows), len(highs))

@@ -15,7 +15,7 @@ class Status(enum.IntEnum):
     STALLED = 3
     """The steps shrank to the rounding error of x, or the method reported a failure."""
     DIVERGED = 4
-    """The gradient grew a millionfold as the value rose, or the value fell without bound."""
+    """The run left its start for good as the gradient grew, or the value fell without bound."""
     NON_FINITE = 5
     """A NaN or an infinity appeared that divergence does not explain."""
 

@@ -17,10 +17,13 @@ rosenbrock = mgh.loss("rosenbrock")
 def test_the_compact_form_is_the_bfgs_formula(spread):
     rng, units = np.random.default_rng(0), np.geomspace(1, spread, 6)
     A = reference.spd_matrix(np.linspace(1, 3, 6)) * np.outer(units, units)
-    memory, steps = secants.empty(3, jnp.zeros(6)), rng.normal(size=(30, 6)) / units
+    memory, steps = (
+        secants.empty(3, jnp.zeros(6)).restarted(jnp.ones(6), True),
+        rng.normal(size=(30, 6)) / units,
+    )
     update = jax.jit(secants.Secants.updated)
     for s in (0 * steps[0], *steps):
-        memory = update(memory, s, A @ s, 1.0)
+        memory = update(memory, s, A @ s)
     assert (np.ptp(memory.guess) > 0) == (spread > 1)
     H = np.diag(memory.guess)
     for s in steps[-3:]:

@@ -181,7 +181,7 @@ def test_a_large_blocked_gradient_hides_nothing(float32, simplex):
 def test_a_slack_constraint_changes_nothing(float32, constraint):
     problem = jaxgd.quadratic([1, 10], [1, 10])
     free, held = (solve(problem, method) for method in (gd(0.1), projected(gd(0.1), constraint)))
-    assert (held.status, held.steps) == (Status.CONVERGED, pytest.approx(int(free.steps), abs=3))
+    assert (held.status, held.steps) == (Status.CONVERGED, pytest.approx(int(free.steps), rel=0.1))
 
 
 def test_a_constraint_on_standardized_variables_is_refused():

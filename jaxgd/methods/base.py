@@ -152,6 +152,11 @@ class Method(eqx.Module):
         """
         return None
 
+    @property
+    def is_linear(self) -> bool:
+        """Whether it has a `recurrence`."""
+        return self.recurrence() is not None
+
     @classmethod
     def tuned(cls, mu: Scalar, L: Scalar) -> Self:
         """The fastest setting for a quadratic with eigenvalues in [mu, L]."""

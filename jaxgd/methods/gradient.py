@@ -22,9 +22,13 @@ class GradientDescent(Method):
 
     step_size: StepSize = eqx.field(converter=as_step_size)
 
-    rotation_equivariant: ClassVar[bool] = True
     projects: ClassVar[bool] = True
     takes_penalty: ClassVar[bool] = True
+
+    @property
+    def rotation_equivariant(self) -> bool:  # type: ignore[override]
+        """A rule that looks at the function amplifies rounding, which an eigenbasis changes."""
+        return not rule(self.step_size).adaptive
 
     @property
     def geometric_modes(self) -> bool:  # type: ignore[override]

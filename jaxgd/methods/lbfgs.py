@@ -14,6 +14,7 @@ from jaxgd.methods.base import Method, Step
 from jaxgd.methods.line_search import Wolfe
 from jaxgd.methods.step_rules import Ray, StepSize, as_step_size, rule
 from jaxgd.oracle import Evaluation, Function, Oracle
+from jaxgd.scaling import equilibrate
 from jaxgd.trees import Params
 
 _LEAST_WAIT = 30
@@ -50,6 +51,7 @@ class LBFGSState(NamedTuple):
     grad: Array
     free: Array  # the entries that no bound held there
     secants: secants.Secants | secants.Matrix
+    restart: Array  # the next step begins afresh
     patience: Patience
     step_size: Any
 
@@ -86,6 +88,7 @@ class LBFGS(Method):
             jnp.zeros_like(flat),
             jnp.ones(flat.shape, bool),
             secants.empty(self.memory, flat),
+            jnp.asarray(True),
             Patience.start(flat.dtype),
             rule(self.step_size).init(x),
         )
@@ -100,10 +103,14 @@ class LBFGS(Method):
             y += trees.flat(oracle.penalty.hvp(unravel(s)))
         if isinstance(box, sets.Box):
             y = jnp.where(free | (s != 0), y, 0)
-            length = trees.max_abs(box.stationarity(x, local.grad))
+            open_pull = trees.flat(box.stationarity(x, local.grad))
         else:
-            length = trees.max_abs(pull)
-        memory = state.secants.updated(s, y, length)
+            open_pull = pull
+        first = _first_guess(x, open_pull, oracle, state.restart)
+        # Where the function is all but flat its curvature may be what misled the last search.
+        own = jnp.where((flat == 0) | (open_pull == 0), jnp.inf, abs(flat / open_pull))
+        first = jnp.where(state.patience.steps > 0, jnp.minimum(first, own), first)
+        memory = state.secants.updated(s, y).restarted(first, state.restart)
         if isinstance(box, sets.Box):
             landed = box(unravel(flat - memory.guess * pull))
             free = trees.flat(trees.cast_like(box.blocked(landed, local.grad), x)) == 0
@@ -111,21 +118,43 @@ class LBFGS(Method):
             direction = jnp.where(free, direction, memory.guess * pull)
         else:
             direction = memory.times(pull)
+        # A first step that is longer than its entry may leap onto a plateau.
+        limit = jnp.where(state.restart & (flat != 0), abs(flat), jnp.inf)
+        direction = jnp.clip(direction, -limit, limit)
+        # An entry whose step rounds away must not count towards the slope.
+        moving = flat - direction != flat
+        direction = jnp.where(moving | ~jnp.any(moving), direction, 0)
 
         ray = Ray(x, unravel(direction), local, demand=1e-4)
         choice = sizes.choose(ray, sizes.init(x) if sizes.adaptive else state.step_size)
-        patience = state.patience.after(local.known_value, length)
+        patience = state.patience.after(local.known_value, trees.max_abs(open_pull))
         # A search that fails or leaves x as it is may be the memory's fault: try once without.
         lost = jnp.asarray(False) if choice.failed is None else choice.failed
-        lost |= (memory.pairs > 0) & jnp.all(flat + trees.flat(ray.trial(choice.size)[1]) == flat)
-        choice = choice._replace(failed=(lost & (memory.pairs == 0)) | patience.has_ended)
-        memory = memory.after_search(choice.size, lost, flat, pull)
-        step = choice.along(ray, LBFGSState(flat, grad, free, memory, patience, choice.state))
+        lost |= jnp.all(flat + trees.flat(ray.trial(choice.size)[1]) == flat)
+        choice = choice._replace(failed=(lost & state.restart) | patience.has_ended)
+        # Until there is a pair, the searches set the scale.
+        size = jnp.asarray(choice.size, flat.dtype)
+        memory = memory.rescaled(jnp.where((memory.pairs > 0) | lost, 1, size))
+        after = LBFGSState(flat, grad, free, memory, lost, patience, choice.state)
+        step = choice.along(ray, after)
         if isinstance(local.known_function, _Tilted) and step.evaluation is not None:
             return step._replace(
                 evaluation=local.known_function.add(-1, step.point, step.evaluation)
             )
         return step
+
+
+def _first_guess(x: Params, grad: Array, oracle: Oracle, due: Array) -> Array:
+    """A diagonal inverse Hessian in the units of x. Where there is no curvature, x sets them."""
+    flat, unravel = trees.ravel_real(x)
+    sizes = jnp.where(flat == 0, 1, abs(flat))
+    largest = jnp.max(sizes * abs(grad))
+    blind = sizes / jnp.where(largest > 0, largest, 1) * sizes
+    if oracle.known_function is None:
+        return blind
+    hvp = partial(oracle.function.hvp, x)
+    curved = equilibrate(lambda v: trees.flat(hvp(unravel(v))), flat, due)[0].scales ** -2
+    return jnp.where((curved > 0) & (curved < jnp.inf), curved, blind)
 
 
 class _Tilted(Function):

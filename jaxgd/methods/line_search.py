@@ -76,13 +76,21 @@ class Backtracking(LineSearch):
         oracle, grad = path.oracle, path.oracle.true_grad
         noise, searchable = value_noise(oracle), _can_search(oracle)
         rounding = oracle.real(4 * trees.epsilon(oracle.here) * abs(oracle.value))
+        # A projection lands on the edge of the domain, where x·log x has a value but no gradient.
+        on_edges = oracle.is_restricted and not oracle.function.gradient_shows_all
         if self.initial is None:
             extent = 1 + trees.norm(path.x) if isinstance(path, Ray) else 1
             state = jnp.where(state > 0, state, _capped(extent / trees.norm(grad)))
 
         def by_value(last: _Halving) -> _Halving:
             point, change = path.trial(last.size / 2)
-            rise = oracle.real(oracle.function.value(point) - oracle.value)
+            value, slopes = (
+                oracle.evaluate(point) if on_edges else (oracle.function.value(point), 0.0)
+            )
+            rise = oracle.real(value - oracle.value)
+            rise = (
+                jnp.where(jnp.isfinite(trees.max_abs(slopes)), rise, jnp.inf) if on_edges else rise
+            )
             linear, allowance = trees.dot(grad, change), path.allowance(last.size / 2, change)
             # Against a wall or a penalty f keeps its slope, which says nothing of the curvature.
             seen = jnp.maximum(abs(rise - linear), allowance) if oracle.is_restricted else abs(rise)
@@ -91,9 +99,7 @@ class Backtracking(LineSearch):
 
         def by_gradient(last: _Halving) -> _Halving:
             point, change = path.trial(last.size / 2)
-            curvature = trees.dot(
-                optax.tree.sub(oracle.function.evaluate(point).grad, grad), change
-            )
+            curvature = trees.dot(optax.tree.sub(oracle.evaluate(point).grad, grad), change)
             accepted = curvature <= 2 * path.allowance(last.size / 2, change)
             return _Halving(last.size / 2, last.visible, accepted, last.trials + 1)
 
@@ -120,7 +126,7 @@ class Backtracking(LineSearch):
             size,
             following,
             failed=size == 0,
-            trials=Trials(valued.trials + last.trials, last.trials),
+            trials=Trials(valued.trials + last.trials, int(on_edges) * valued.trials + last.trials),
         )
 
 
@@ -159,7 +165,7 @@ class Doubling(LineSearch):
             low, high, best, trials = bracket
             size = jnp.where(jnp.isinf(high), jnp.maximum(2 * low, state), (low + high) / 2)
             point, heading = jax.jvp(lambda s: path.trial(s)[0], (size,), (jnp.ones_like(size),))
-            there = trees.cast_like(oracle.function.evaluate(point), best)
+            there = oracle.evaluate(point)
             slope = trees.dot(there.grad, trees.scale(size, heading))
             falling = (slope <= 0) & (oracle.real(there.value - best.value) <= noise)
             low, best = trees.where(falling, (size, there), (low, best))
@@ -223,8 +229,13 @@ class Wolfe(LineSearch):
         if not isinstance(path, Ray) or oracle.penalty or not isinstance(box, sets.Box | None):
             raise ValueError("wolfe needs a straight path or a box: use backtracking()")
         here, noise = oracle.here, value_noise(oracle)
-        # Over a step this short f is a parabola, and what it changes by may all cancel.
-        short = trees.epsilon(path.x) * trees.dot(path.x, path.x)
+        eps, weights = trees.epsilon(path.x), jax.tree.map(abs, here.grad)
+
+        def weighed(v: Params) -> Array:
+            return trees.dot(weights, jax.tree.map(abs, v))
+
+        # Over a step this short f is likely a parabola, and what it changes by may all cancel.
+        short, length = eps**0.5 * weighed(path.x), weighed(path.direction)
 
         def slope_at(point: Params, grad: Params) -> Array:
             if isinstance(box, sets.Box):
@@ -239,16 +250,18 @@ class Wolfe(LineSearch):
         def narrow(bracket: _Zoom) -> _Zoom:
             size, low = bracket.size, _Probe(*bracket.ends[0])
             point, change = path.trial(size)
-            there = trees.cast_like(oracle.function.evaluate(point), here)
+            there = oracle.evaluate(point)
             slope, rise = slope_at(point, there.grad), oracle.real(there.value - here.value)
             if box is None:
                 linear, ahead, at_bound = size * first_slope, size * slope, jnp.asarray(False)
-                is_short = size**2 * trees.dot(path.direction, path.direction) < short
+                is_short = size * length < short
             else:
                 linear, ahead = trees.dot(here.grad, change), trees.dot(there.grad, change)
                 at_bound = slope_at(point, here.grad) != first_slope
-                is_short = trees.dot(change, change) < short
-            hidden = (abs(rise) <= noise) | (is_short & jnp.isfinite(rise))
+                is_short = weighed(change) < short
+            # Beside a large offset a long step looks short, so a large change is first believed.
+            limit = jnp.where(bracket.trials < 3, eps**0.25 * oracle.real(abs(here.value)), jnp.inf)
+            hidden = (abs(rise) <= noise) | (is_short & (abs(rise) < limit))
             rise = jnp.where(hidden, (linear + ahead) / 2, rise)
             lower = (rise <= demand * linear) & (rise <= low.rise) & jnp.isfinite(slope)
             found = (lower & ((abs(slope) <= flat) | at_bound)) | (there.value == -jnp.inf)

@@ -8,7 +8,7 @@ The pairs correct a first guess. That is the usual multiple of the identity, unl
 (Gilbert and Lemaréchal's) has fitted the recent pairs far better, as when units differ widely.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -19,6 +19,8 @@ from jaxgd.trees import matmul
 
 _SHORT = 32
 """Rows up to this length are handled entry by entry, which XLA fuses, and batches well."""
+_WIDE = 1e3
+"""Curvatures that differ by more than this are taken to come from the units of the unknowns."""
 
 
 def _along(rows: Array, v: Array) -> Array:
@@ -43,8 +45,9 @@ class Secants(NamedTuple):
     changes: Array
     inverse: Array  # R⁻¹; zero in the row and column of an empty slot
     curvatures: Array  # the diagonal of R
-    multiple: Array  # zero until there is a gradient to set it by
+    multiple: Array
     diagonal: Array
+    first: Array  # the diagonal at the last restart
     advantage: Array  # a running mean of the log of how much better the diagonal fits
     pairs: Array
 
@@ -59,24 +62,27 @@ class Secants(NamedTuple):
         missing = self.curvatures * first - _along(self.changes, middle)
         return middle + _mix(_mix(missing, self.inverse), self.steps)
 
-    def updated(self, s: Array, y: Array, grad_size: Array) -> "Secants":
-        """With the pair, if its curvature is positive. A first step moves no entry beyond 1."""
-        diagonal = jnp.where(self.pairs > 0, self.diagonal, self.multiple)
-        gained, spent = diagonal * y * y, s * s / diagonal
-        terms = [s * y, gained, spent, self.multiple * y * y, s * s / self.multiple]
+    def restarted(self, diagonal: Array, due: Array) -> "Secants":
+        """With no pairs and this first guess, if `due`."""
+        least = diagonal.min()
+        advantage = jnp.where(diagonal.max() > _WIDE * least, 3, 0).astype(least.dtype)
+        new: dict[str, Any] = {"inverse": 0, "pairs": 0, "multiple": least, "advantage": advantage}
+        new |= {"diagonal": diagonal, "first": diagonal}
+        return self._replace(**{k: jnp.where(due, v, getattr(self, k)) for k, v in new.items()})
+
+    def updated(self, s: Array, y: Array) -> "Secants":
+        """With the pair, if its curvature is positive."""
+        diagonal, eps = self.diagonal, trees.epsilon(s)
+        gained, spent = diagonal * y * y, s / diagonal * s
+        terms = [s * y, gained, spent, self.multiple * y * y, s / self.multiple * s]
         curvature, gain, cost, plain_gain, plain_cost = jnp.stack(terms).sum(axis=1)
-        advantage = jnp.log(plain_gain / gain * (plain_cost / cost))
-        good = (curvature > 0) & jnp.isfinite(advantage + 1 / curvature)
+        advantage = jnp.fmin(jnp.log(plain_gain / gain * (plain_cost / cost)), 50)
+        good = (curvature > 0) & jnp.isfinite(gain / curvature + cost / curvature)
         # The diagonal of a BFGS update, after rescaling to fit the pair.
-        fitted = (
-            diagonal * curvature / (gain * jnp.maximum(1 - spent / cost, trees.epsilon(s)) + gained)
-        )
+        fitted = diagonal * (curvature / (gain * jnp.maximum(1 - spent / cost, eps) + gained))
         # An entry that never moves has nothing to stop its share from drifting out of range.
-        fitting, leeway = self.multiple * (curvature / plain_gain), trees.epsilon(s) ** -1.5
-        fitted = jnp.clip(fitted, fitting / leeway, fitting * leeway)
-        multiple = jnp.where(
-            self.multiple > 0, self.multiple, 1 / jnp.where(grad_size > 0, grad_size, 1)
-        )
+        fitted = jnp.clip(fitted, self.first * eps**1.5, self.first / eps**1.5)
+        fitting = self.multiple * (curvature / plain_gain)
 
         slot = lax.rem(self.pairs, jnp.int32(len(self.curvatures)))
         new = jnp.arange(len(self.curvatures), dtype=slot.dtype) == slot
@@ -91,22 +97,15 @@ class Secants(NamedTuple):
             changes,
             jnp.where(good & new[None, :], column[:, None], kept),
             jnp.where(good & new, curvature, self.curvatures),
-            jnp.where(good, fitting, multiple),
+            jnp.where(good & (fitting > 0) & (fitting < jnp.inf), fitting, self.multiple),
             jnp.where(good, fitted, diagonal),
+            self.first,
             jnp.where(good, 0.9 * self.advantage + 0.1 * advantage, self.advantage),
             self.pairs + jnp.int32(good),
         )
 
-    def after_search(self, size: Array, failed: Array, x: Array, grad: Array) -> "Secants":
-        """A failure empties the memory. While it is empty, the searches set the scale."""
-        multiple = self.multiple * jnp.where(self.pairs > 0, 1, size).astype(self.multiple.dtype)
-        names = {
-            "inverse": self.inverse,
-            "multiple": multiple,
-            "advantage": self.advantage,
-            "pairs": self.pairs,
-        }
-        return self._replace(**{name: jnp.where(failed, 0, a) for name, a in names.items()})
+    def rescaled(self, factor: Array) -> "Secants":
+        return self._replace(multiple=factor * self.multiple, diagonal=factor * self.diagonal)
 
 
 def bfgs_update(inverse: Array, s: Array, y: Array) -> Array:
@@ -120,7 +119,7 @@ def bfgs_update(inverse: Array, s: Array, y: Array) -> Array:
 class Matrix(NamedTuple):
     """Every pair at once, for so few unknowns that the matrix is smaller than the pairs."""
 
-    inverse: Array  # zero until there is a gradient to set its scale by
+    inverse: Array
     pairs: Array
 
     @property
@@ -130,26 +129,20 @@ class Matrix(NamedTuple):
     def times(self, grad: Array) -> Array:
         return _along(self.inverse, grad)
 
-    def updated(self, s: Array, y: Array, grad_size: Array) -> "Matrix":
-        fit = jnp.sum(s * y) / jnp.sum(y * self.times(y))
-        good = (fit > 0) & (fit < jnp.inf)
-        factor = jnp.where(good & (self.pairs == 0), fit, 1)
-        first = jnp.eye(s.size, dtype=s.dtype) / jnp.where(grad_size > 0, grad_size, 1)
-        inverse = jnp.where(self.inverse[0, 0] > 0, bfgs_update(factor * self.inverse, s, y), first)
-        return Matrix(inverse, self.pairs + jnp.int32(good))
+    def restarted(self, diagonal: Array, due: Array) -> "Matrix":
+        return trees.where(due, Matrix(jnp.diag(diagonal), jnp.int32(0)), self)
 
-    def after_search(self, size: Array, failed: Array, x: Array, grad: Array) -> "Matrix":
-        """A failure starts afresh in the units of x, lest a step round away in a large entry."""
-        factor = jnp.where(self.pairs > 0, 1, size).astype(self.inverse.dtype)
-        units = jnp.where(x == 0, 1, abs(x))
-        fresh = jnp.diag(units / jnp.max(units * abs(grad)) * units)
-        inverse = jnp.where(failed, fresh, factor * self.inverse)
-        return Matrix(inverse, jnp.where(failed, 0, self.pairs))
+    def updated(self, s: Array, y: Array) -> "Matrix":
+        return Matrix(bfgs_update(self.inverse, s, y), self.pairs + jnp.int32(jnp.sum(s * y) > 0))
+
+    def rescaled(self, factor: Array) -> "Matrix":
+        return self._replace(inverse=factor * self.inverse)
 
 
 def empty(memory: int, x: Array) -> Secants | Matrix:
-    """No pairs, and room for `memory` of them."""
+    """Room for `memory` pairs. It must be `restarted` before it is used."""
     if x.size <= memory:
         return Matrix(jnp.zeros((x.size, x.size), x.dtype), jnp.int32(0))
     rows, square = (jnp.zeros((memory, n), x.dtype) for n in (x.size, memory))
-    return Secants(rows, rows, square, square[0], square[0, 0], rows[0], square[0, 0], jnp.int32(0))
+    zero = square[0, 0]
+    return Secants(rows, rows, square, square[0], zero, rows[0], rows[0], zero, jnp.int32(0))

@@ -60,7 +60,6 @@ class Problem(Function):
         minimiser: the solution, where it is known; the "distance" metric needs it.
         start_given: false if x0 is only a default, which a method may replace.
         may_lack_minimiser: a small gradient proves nothing until `attainment` agrees.
-        gradient_shows_all: while ‖g‖² is finite, so are x and the value.
     """
 
     x0: Params
@@ -68,7 +67,11 @@ class Problem(Function):
     start_given: bool = eqx.field(default=True, kw_only=True, static=True)
 
     may_lack_minimiser: ClassVar[bool] = False
-    gradient_shows_all: ClassVar[bool] = False
+
+    @property
+    def is_convex(self) -> bool:
+        """Whether the function is known to be convex wherever its Hessian is semidefinite."""
+        return self.is_quadratic or self.may_lack_minimiser
 
     def __call__(self, x: Params) -> Array:
         return self.value(self.params(x))

@@ -50,12 +50,8 @@ def objective(
     >>> print(problem({"w": 1.0}))
     4.0
     """
-    if not callable(fn):
-        raise TypeError(f"fn must be a function, not {fn!r}")
-    if not isinstance(args, tuple | list):
-        raise TypeError(f"args must be a tuple such as (data,), not a {type(args).__name__}")
     minimiser = None if minimiser is None else as_point(minimiser)
-    parts = as_start(x0), trees.as_pytree(fn), jax.tree.map(_as_data, tuple(args))
+    parts = checked_parts("fn", fn, x0, args)
     if batch_size is None and not takes_key and state is None:
         return Objective(*parts, has_aux=bool(has_aux), minimiser=minimiser)
     if has_aux:
@@ -68,6 +64,15 @@ def objective(
         evaluation_rows = checks.size("evaluation_rows", evaluation_rows)
     options = batch_size, bool(takes_key), evaluation_rows
     return Training(*parts, as_seed(seed), state, *options, minimiser=minimiser)
+
+
+def checked_parts(name: str, fn: Any, x0: Params, args: Any) -> tuple[Params, Any, tuple[Any, ...]]:
+    """The start, the function called `name`, and its data, as an `Objective` holds them."""
+    if not callable(fn):
+        raise TypeError(f"{name} must be a function, not {fn!r}")
+    if not isinstance(args, tuple | list):
+        raise TypeError(f"args must be a tuple such as (data,), not a {type(args).__name__}")
+    return as_start(x0), trees.as_pytree(fn), jax.tree.map(_as_data, tuple(args))
 
 
 def as_problem(problem: Any, x0: Params, has_aux: bool = False, name: str = "x0") -> Problem:

@@ -12,7 +12,7 @@ import optax
 from jax import Array
 
 from jaxgd import tracing, trees
-from jaxgd.oracle import Evaluation
+from jaxgd.oracle import Evaluation, explaining_derivatives
 from jaxgd.problems.base import Problem
 from jaxgd.trees import Params
 
@@ -43,7 +43,8 @@ class Objective(Problem):
         return value if jnp.issubdtype(value.dtype, jnp.floating) else value.astype(float), aux
 
     def evaluate_with_aux(self, x: Params) -> tuple[Evaluation, Any]:
-        (value, aux), grad = jax.value_and_grad(self.value_and_aux, has_aux=True)(x)
+        with explaining_derivatives():
+            (value, aux), grad = jax.value_and_grad(self.value_and_aux, has_aux=True)(x)
         return Evaluation(value, optax.tree.conj(grad)), aux
 
     def params(self, x: Params) -> Params:
@@ -58,17 +59,23 @@ class Objective(Problem):
         return jax.tree.map(lambda v: v.value if isinstance(v, _Setting) else v, whole)
 
     def traced(self, x: Params = None) -> Problem:
+        def loss(problem: Objective, x: Params) -> Any:
+            return problem.value_and_aux(x) if self.has_aux else problem.value(x)
+
+        return self._traced(loss, x)
+
+    def _traced(self, output: Callable[[Any, Params], Any], x: Params) -> Self:
+        """With the trace of `output(problem, x)` for `fn`."""
         if isinstance(self.fn, tracing.Traced):
             return self
-        x = self.start if x is None else x
         data, skeleton = trees.split((self.carried, self.args))
 
-        def loss(x: Params, *data: Any) -> Any:
+        def on_data(x: Params, *data: Any) -> Any:
             carried, args = skeleton.fill(data)
-            value, aux = Objective(carried, self.fn, args, has_aux=self.has_aux).value_and_aux(x)
-            return (value, aux) if self.has_aux else value
+            return output(type(self)(carried, self.fn, args, has_aux=self.has_aux), x)
 
-        return self._with_loss(tracing.trace_to_differentiate(loss, x, *data), data)
+        x = self.start if x is None else x
+        return self._with_loss(tracing.trace_to_differentiate(on_data, x, *data), data)
 
     @property
     def carried(self) -> Params:

@@ -19,6 +19,7 @@ from jaxgd.problems import data
 from jaxgd.problems.base import MAX_EIGENBASIS_DIM, Eigenbasis, Modes
 from jaxgd.problems.matrices import Diagonal, Operator, Stored
 from jaxgd.problems.vector import VectorProblem, start_vector
+from jaxgd.scaling import Scaling
 from jaxgd.trees import Scalar, matmul
 
 ROUNDING = 8
@@ -159,7 +160,10 @@ class Quadratic(ConstantHessian):
             return super().correction(x, grad, radius)
         convex = self.matrix.values > 0
         vector = jnp.where(convex, grad / self.matrix.values, 0)
-        return Correction(vector, jnp.all(convex | ((self.matrix.values == 0) & (grad == 0))))
+        complete = jnp.all(convex | ((self.matrix.values == 0) & (grad == 0)))
+        curvatures = abs(self.matrix.values)
+        scaling = Scaling(jnp.sqrt(curvatures), curvatures * abs(x))
+        return Correction(vector, complete, jnp.any(self.matrix.values < 0), scaling=scaling)
 
     def traced(self, x: Any = None) -> Self:
         if not isinstance(self.matrix, Operator):

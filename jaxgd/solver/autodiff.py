@@ -62,7 +62,7 @@ def _found_minimiser(run: Run, at: Iterate, solution: Solution) -> Array:
     shown = converged & (run.options.tests_error or run.options.tol is not None)
     unsure = ~shown & (converged | (solution.status == Status.STALLED.value)) & ~solution.separable
     radius = _NEAR * trees.norm(at.x) + trees.epsilon(at.x) ** 0.5 * trees.norm(run.start)
-    error, complete = run.correction(at, jnp.where(unsure, radius, -1))
+    error, complete, *_ = run.correction(at, jnp.where(unsure, radius, -1))
     return shown | (unsure & complete & (trees.norm(error) <= radius))
 
 

@@ -105,8 +105,7 @@ class Run(NamedTuple):
         """
         x, steps = self.start, jnp.int32(0)
         problem = self.problem.for_step(steps)
-        here = problem.evaluate(x)
-        here = trees.cast_like(here, here)
+        here = self._usable(x, problem.evaluate(x))
         state = self.method.init(x, Oracle(here.grad, here.value, problem))
         state = jax.tree.map(jnp.asarray, state)
         advice = "use a method with less state, or fewer unknowns"
@@ -160,8 +159,14 @@ class Run(NamedTuple):
         if at.value is not None:
             return Evaluation(at.value, at.grad)
         here = self.whole(at).evaluate(at.x)  # compilation drops the parts that are not used
-        here = trees.cast_like(here, here)
+        here = self._usable(at.x, here)
         return here if at.grad is None else here._replace(grad=at.grad)
+
+    def _usable(self, x: Params, here: Evaluation) -> Evaluation:
+        constraint = self.method.feasible_set()
+        if constraint is not None and not self.problem.gradient_shows_all:
+            here = here._replace(grad=constraint.finite_gradient(x, here.grad))
+        return trees.cast_like(here, here)
 
     def evaluated(self, at: Iterate) -> Iterate:
         """The iterate with both its value and its gradient."""
@@ -185,7 +190,8 @@ class Run(NamedTuple):
             return Correction(optax.tree.zeros_like(at.x), jnp.asarray(False))
         if self.restriction is None:
             return problem.correction(at.x, grad, radius)
-        return self.restriction.correction(at.x, grad, partial(problem.hvp, at.x), radius)
+        hvp = partial(problem.hvp, at.x)
+        return self.restriction.correction(at.x, grad, self.value(at), hvp, radius)
 
     def metric(self, name: str, at: Iterate) -> Any:
         trials = at.trials or Trials()

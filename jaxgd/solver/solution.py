@@ -4,14 +4,13 @@ import dataclasses
 from typing import Any
 
 import jax
-import numpy as np
 from jax import Array
 
 from jaxgd.methods.base import Method
 from jaxgd.problems.base import Problem
+from jaxgd.solver.messages import describe
 from jaxgd.solver.options import Options
-from jaxgd.solver.termination import UNBOUNDED
-from jaxgd.status import Cause, Status
+from jaxgd.status import Cause
 from jaxgd.trees import Params
 
 
@@ -70,72 +69,7 @@ class Solution:
     @property
     def message(self) -> str:
         """What happened and what to do about it. For a batch, how many runs ended each way."""
-        if np.ndim(self.status):
-            statuses, counts = np.unique(self.status, return_counts=True)
-            return ", ".join(f"{n} {Status(s).name}" for s, n in zip(statuses, counts, strict=True))
-        if self.separable:
-            return (
-                "Not converged: the data is separable, so the loss keeps falling as the "
-                "coefficients grow and there is no minimiser. Add a penalty with l2."
-            )
-        return self._outcome() + self._precision_note()
-
-    def _outcome(self) -> str:
-        after = f"after {int(self.steps):,} step{'' if self.steps == 1 else 's'}"
-        match Status(int(self.status)):
-            case Status.CONVERGED:
-                return f"Converged {after}."
-            case Status.COMPLETED:
-                return f"Completed {after}{self._trend()}."
-            case Status.MAX_STEPS:
-                remedy = "Raise max_steps or tune the method."
-                if self.rate >= 1:
-                    remedy = "Use a smaller step, or check that the function has a minimum."
-                return f"Not converged {after}{self._trend()}. {remedy}"
-            case Status.STALLED:
-                return (
-                    f"Stalled {after}: x has stopped changing, or no acceptable step was found, "
-                    f"with the gradient norm at {float(self.grad_norm):.3g}. The step is too "
-                    "small (for a Polyak step, f_min may be wrong), the tolerance too tight, "
-                    "or x is a saddle: perturb x0."
-                )
-            case Status.DIVERGED if self.value < -UNBOUNDED:
-                return f"Diverged {after}: the value falls without bound, so there is no minimum."
-            case Status.DIVERGED:
-                return f"Diverged {after}{self._trend()}. Use a smaller step."
-            case Status.NON_FINITE if self.steps == 0:
-                return "The start, its value or its gradient is not finite. Check x0 and the data."
-            case Status.NON_FINITE:
-                return (
-                    f"A NaN or an infinity appeared {after}. Check the hyperparameters, and "
-                    "whether the step left the function's domain."
-                )
-
-    def _trend(self) -> str:
-        rate = float(self.rate)
-        if not np.isfinite(rate):
-            return ""
-        if abs(rate - 1) <= 4 * np.finfo(self.rate.dtype).eps:
-            return ", with steps that neither shrink nor grow"
-        decimals = max(2, 1 - int(np.floor(np.log10(abs(rate - 1)))))
-        shown = np.format_float_positional(rate, decimals, trim="-")
-        return f", {'growing' if rate > 1 else 'shrinking'} {shown}× a step"
-
-    def _precision_note(self) -> str:
-        if self.grad_norm.dtype == np.float64:
-            return ""
-        left = self.grad_norm / (np.finfo(np.float32).eps * self.initial_grad_norm)
-        limited = {
-            Status.STALLED: left < 1e5,
-            Status.MAX_STEPS: left < 1e3,
-            Status.CONVERGED: left < 1,
-        }
-        if not limited.get(Status(int(self.status)), False):
-            return ""
-        return (
-            " The run reached the limit of its precision; for more digits use float64, with "
-            'jax.config.update("jax_enable_x64", True).'
-        )
+        return describe(self)
 
 
 _DROPPED = ["origin", "options"]

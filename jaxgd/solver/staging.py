@@ -102,6 +102,11 @@ class TracedMethod(Method):
     penalty: penalties.Penalty | None
     geometric_modes: bool = eqx.field(static=True)  # type: ignore[misc]
     has_linear_rate: bool = eqx.field(static=True)  # type: ignore[misc]
+    has_recurrence: bool = eqx.field(static=True)
+
+    @property
+    def is_linear(self) -> bool:
+        return self.has_recurrence
 
     def feasible_set(self) -> sets.Constraint | None:
         return self.constraint
@@ -146,6 +151,7 @@ def _trace_whole(method: Method, problem: Problem) -> TracedMethod:
         penalty=method.added_penalty(),
         geometric_modes=bool(method.geometric_modes),
         has_linear_rate=bool(method.has_linear_rate),
+        has_recurrence=method.is_linear,
     )
 
 

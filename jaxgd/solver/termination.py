@@ -10,17 +10,19 @@ from typing import Any, NamedTuple, cast
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax import Array
 
 from jaxgd import trees
 from jaxgd.problems.training import Training
+from jaxgd.solver import optimality
 from jaxgd.solver.run import Iterate, Run
 from jaxgd.status import Cause, Status
 from jaxgd.trees import Params
 
 DIVERGENCE = 1e6
 """The growth of the gradient norm that counts as divergence."""
+FAR = 10
+"""An entry has gone far once it has moved this many times the largest of the start, or of 1."""
 UNBOUNDED = 1e20
 """A value this many times below its start, on a growing slope, is falling without bound."""
 STALL_STEPS = 33
@@ -43,9 +45,10 @@ class Verdict(NamedTuple):
 
     Attributes:
         low: while ‖g‖ stays strictly between this and `high`, the run cannot have ended.
+        limit: the gradient norm that may show divergence.
         anchor: x as one vector, at `anchor_step`. A stall is measured from there. Both are None
             on minibatches.
-        separable: the problem has proved to have no minimiser; None if that is not in question.
+        cause: a `Cause`; None if the goal never finds one.
     """
 
     status: Array
@@ -53,9 +56,10 @@ class Verdict(NamedTuple):
     latest: Reading
     low: Array
     high: Array
+    limit: Array
     anchor: Any
     anchor_step: Any
-    separable: Array | None
+    cause: Array | None
 
 
 class Glance(NamedTuple):
@@ -93,7 +97,7 @@ class Outcome(NamedTuple):
 
     converged: Array
     low: Array
-    separable: Array | None = None
+    cause: Array | None = None
 
 
 class Goal:
@@ -117,9 +121,10 @@ class Goal:
         return Outcome(jnp.asarray(False), jnp.full_like(verdict.low, -1))
 
 
-def _no_higher(at: Iterate, verdict: Verdict) -> Array:
+def _no_higher(at: Iterate, verdict: Verdict, noise: Array | float = 0) -> Array:
     first, now = verdict.first.value, verdict.latest.value
-    return now <= first + 256 * trees.epsilon((at.x, now)) * abs(first)
+    rounding = 256 * trees.epsilon((at.x, now)) * abs(first)
+    return now <= first + rounding + jnp.asarray(8 * noise, now.dtype)
 
 
 class Tolerance(Goal):
@@ -138,12 +143,7 @@ class Tolerance(Goal):
 
 
 class ErrorEstimate(Goal):
-    """The default: the Newton correction is negligible beside x.
-
-    A run aims for two thirds of the digits, and is let off with half when it can go no further.
-    A solution at zero has no digits, so there x₀ gives the scale. From far enough away every
-    solution looks like zero, so that scale is at most 1.
-    """
+    """The default: the test of `solver.optimality`, made now and then as the gradient falls."""
 
     out_of_steps, can_stall = Status.MAX_STEPS, True
 
@@ -152,24 +152,12 @@ class ErrorEstimate(Goal):
         return (now.grad_norm > 0) & (now.grad_norm < 1e5 * jnp.finfo(now.grad_norm.dtype).tiny)
 
     def test(self, at: Iterate, verdict: Verdict, live: Array, ending: Array) -> Outcome:
-        grad_norm, x, eps = verdict.latest.grad_norm, at.x, trees.epsilon(at.x)
-        due = live & _no_higher(at, verdict) & (ending | (grad_norm <= verdict.low * _MARGIN))
-        x_norm, start_norm = trees.norm(x), jnp.minimum(trees.norm(self.run.start), 1)
-        allowed = jnp.where(ending, eps ** (1 / 2), eps ** (2 / 3)) * x_norm
-        widest = allowed + jnp.where(ending, eps ** (2 / 3), eps) * start_norm
-        correction = self.run.correction(at, jnp.where(due, widest, -1))
-        error = trees.norm(correction.vector)
-        at_zero = trees.norm(optax.tree.sub(x, correction.vector)) <= eps ** (2 / 3) * error
-        # A gradient that is all rounding gives a correction that does not point at zero.
-        at_zero |= ending & (x_norm + error <= 16 * eps * start_norm)
-        # At a degenerate minimum, such as that of x⁴, the correction falls short of zero.
-        towards_zero = (error > x_norm / 20) & (
-            x_norm <= jnp.where(ending, eps**1.2, eps**1.5) * start_norm
-        )
-        allowed = jnp.where(at_zero | towards_zero | (error > widest), widest, allowed)
-        shrink = jnp.where(error > allowed, jnp.clip(allowed / error, 1e-4, 0.5), 0.1)
-        converged = due & correction.complete & (error <= allowed)
-        return Outcome(converged, jnp.where(due, grad_norm * shrink, verdict.low))
+        grad_norm = verdict.latest.grad_norm
+        due = live & (ending | (grad_norm <= verdict.low * _MARGIN))
+        found = optimality.examine(self.run, at, due, ending, ~_no_higher(at, verdict))
+        converged = found.is_minimiser & _no_higher(at, verdict, found.value_noise)
+        shrink = jnp.where(found.excess > 1, jnp.clip(1 / found.excess, 1e-3, 0.5), 0.1)
+        return Outcome(converged, jnp.where(due, grad_norm * shrink, verdict.low), found.cause)
 
 
 class UnlessSeparable(Goal):
@@ -185,7 +173,7 @@ class UnlessSeparable(Goal):
         return self._goal.is_lost(now)
 
     def test(self, at: Iterate, verdict: Verdict, live: Array, ending: Array) -> Outcome:
-        converged, low, _ = self._goal.test(at, verdict, live, ending)
+        converged, low, cause = self._goal.test(at, verdict, live, ending)
         run, grad_norm = self.run, verdict.latest.grad_norm
         due = live & (converged | ending | (grad_norm <= verdict.low * _MARGIN))
         likely, escape = run.problem.attainment(
@@ -195,7 +183,10 @@ class UnlessSeparable(Goal):
         if run.restriction is not None:
             separable &= run.restriction.is_open_towards(at.x, escape)
         next_time = jnp.where(due, grad_norm / 1000, verdict.low)
-        return Outcome(converged & likely & ~separable, jnp.maximum(low, next_time), separable)
+        cause = jnp.where(
+            separable, Cause.SEPARABLE.value, jnp.int32(0) if cause is None else cause
+        )
+        return Outcome(converged & likely & ~separable, jnp.maximum(low, next_time), cause)
 
 
 class Termination:
@@ -213,9 +204,9 @@ class Termination:
         if not self.run.is_training:
             size = sum(part.size for part in trees.real_parts(at.x))
             anchor = jnp.zeros(size, zero.dtype), at.steps
-        separable = jnp.asarray(False) if isinstance(self.goal, UnlessSeparable) else None
+        cause = jnp.int32(0) if isinstance(self.goal, ErrorEstimate | UnlessSeparable) else None
         status = jnp.int32(UNEVALUATED if blank else UNJUDGED)
-        return Verdict(status, unread, unread, zero + jnp.inf, zero, *anchor, separable)
+        return Verdict(status, unread, unread, zero + jnp.inf, zero, zero, *anchor, cause)
 
     def next_review(self, steps: Array) -> Array:
         """The step at which a run is reviewed even without an alarm."""
@@ -239,26 +230,19 @@ class Termination:
         at, goal, is_first = point.iterate, self.goal, before.status != RUNNING
         now = Reading(self.run.value(at), trees.norm(point.residual))
         first = trees.where(is_first, now, before.first)
-        usual = jnp.maximum(now.grad_norm, point.noise)
-        high = jnp.where(usual > 0, DIVERGENCE * usual, jnp.inf)
-        high = jnp.where(is_first, high, before.high * _MARGIN)
-        verdict = before._replace(first=first, latest=now)
+        growth = DIVERGENCE * jnp.maximum(now.grad_norm, point.noise)
+        limit = jnp.where(is_first, growth, before.limit)
+        verdict = before._replace(first=first, latest=now, limit=limit)
 
-        x_size = trees.max_abs(point.x)
-        finite = jnp.isfinite(now.value) & jnp.isfinite(now.grad_norm) & jnp.isfinite(x_size)
-        overflowed = jnp.isinf(now.grad_norm * x_size)
-        bottomless = now.value < -UNBOUNDED * jnp.maximum(1, jnp.abs(first.value))
-        grew = now.grad_norm >= self._divergent_norm(verdict, high)
-        diverged = grew & ((now.value > first.value) | overflowed | bottomless)
-        diverged |= (now.value == -jnp.inf) | (~finite & self._explodes(glance, before))
-        diverged &= ~is_first
-
+        finite = jnp.isfinite(now.value) & jnp.isfinite(now.grad_norm)
+        finite &= jnp.isfinite(trees.max_abs(point.x))
         stalled = self._stands_still(point, glance, before) | goal.is_lost(now)
         stalled |= False if at.failed is None else at.failed
         spent = at.steps >= self.max_steps
+        diverged = ~is_first & self._has_diverged(point, glance, verdict, finite, stalled | spent)
         live = (before.status < 0) & finite & ~diverged
-        converged, low, separable = goal.test(at, verdict, live, stalled | spent)
-        stalled |= False if separable is None else separable & ~spent
+        converged, low, cause = goal.test(at, verdict, live, stalled | spent)
+        stalled |= False if cause is None else (cause == Cause.SEPARABLE.value) & ~spent
         outcomes = {
             Status.DIVERGED: diverged,
             Status.NON_FINITE: ~finite,
@@ -269,8 +253,10 @@ class Termination:
         status = jnp.int32(RUNNING)
         for outcome, happened in reversed(outcomes.items()):
             status = jnp.where(happened, jnp.int32(outcome), status)
-        high = jnp.where(is_first, high / _MARGIN, before.high)
-        verdict = verdict._replace(status=status, low=low, high=high, separable=separable)
+        # Growth that proved nothing is looked at again when there is as much more.
+        renewed = is_first | ((now.grad_norm >= limit) & (now.value > first.value))
+        high = jnp.where(renewed, jnp.where(growth > 0, growth / _MARGIN, jnp.inf), before.high)
+        verdict = verdict._replace(status=status, low=low, high=high, cause=cause)
         if before.anchor is None:
             return verdict
         moves = (status >= 0) | _may_anchor(at.steps)
@@ -279,11 +265,32 @@ class Termination:
 
     def cause(self, at: Iterate, verdict: Verdict) -> Array:
         """The `Cause` of a run that has ended."""
-        separable = False if verdict.separable is None else verdict.separable
-        return jnp.where(separable, jnp.int32(Cause.SEPARABLE), jnp.int32(Cause.UNKNOWN))
+        found = jnp.int32(Cause.UNKNOWN) if verdict.cause is None else verdict.cause
+        failed = False if at.failed is None else at.failed
+        found = jnp.where(failed & (found == Cause.UNKNOWN.value), Cause.NO_STEP.value, found)
+        return jnp.where(verdict.status == Status.CONVERGED.value, Cause.UNKNOWN.value, found)
 
-    def _divergent_norm(self, verdict: Verdict, high: Array) -> Array:
-        return DIVERGENCE * verdict.first.grad_norm
+    def _has_diverged(
+        self, point: Point, glance: Glance, verdict: Verdict, finite: Array, ending: Array
+    ) -> Array:
+        """Growth alone proves it only for a linear recurrence."""
+        run, first, now = self.run, verdict.first, verdict.latest
+        grew, has_grown = now.grad_norm >= verdict.limit, verdict.high > 2 * verdict.limit
+        rose = now.value > first.value
+        if run.problem.is_quadratic and run.method.is_linear:
+            escaped = grew & rose
+        else:
+            # Beside a start near the solution any gradient is huge, so x must have gone far too.
+            start = trees.flat(run.start)
+            near = trees.max_abs(point.x - start) < FAR * jnp.maximum(trees.max_abs(start), 1)
+            # A method that counts its steps may follow a schedule, which may yet undo the growth.
+            proved = ending & (grew | has_grown) if _counts_steps(point.iterate.state) else grew
+            escaped = (proved & rose & ~near) | (has_grown & ~finite & ~near)
+        overflowed = jnp.isinf(now.grad_norm * trees.max_abs(point.x))
+        overflowed |= jnp.isinf(now.value)
+        bottomless = now.value < -UNBOUNDED * jnp.maximum(1, jnp.abs(first.value))
+        unexplained = ~finite & self._explodes(glance, verdict)
+        return escaped | (grew & (overflowed | bottomless)) | (now.value == -jnp.inf) | unexplained
 
     def _explodes(self, glance: Glance, before: Verdict) -> Array | bool:
         """Whether what the last step saw explains a point that is not finite."""
@@ -319,9 +326,6 @@ class MinibatchTermination(Termination):
             at, at.x, grad if self.run.restriction is None else self.run.residual(at), noise
         )
 
-    def _divergent_norm(self, verdict: Verdict, high: Array) -> Array:
-        return high
-
     def _explodes(self, glance: Glance, before: Verdict) -> Array:
         return glance.grad_norm >= before.high
 
@@ -333,6 +337,10 @@ def termination(run: Run) -> Termination:
         goal = ErrorEstimate(run) if options.tests_error else Tolerance(run)
         goal = UnlessSeparable(goal) if run.problem.may_lack_minimiser else goal
     return (MinibatchTermination if run.is_training else Termination)(run, goal)
+
+
+def _counts_steps(state: Any) -> bool:
+    return any(jnp.issubdtype(leaf.dtype, jnp.signedinteger) for leaf in jax.tree.leaves(state))
 
 
 def _may_anchor(steps: Array) -> Array:

@@ -1,0 +1,188 @@
+"""The default test: whether a point is as near a minimiser as its precision allows.
+
+The Newton correction estimates the error in each entry. Every comparison is between quantities
+that change alike with the unit of an unknown, so no choice of units loosens the test.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxgd import trees
+from jaxgd.krylov import Correction
+from jaxgd.scaling import equilibrate
+from jaxgd.solver import probes
+from jaxgd.solver.probes import LocalModel, Rounding, Smooth
+from jaxgd.solver.run import Iterate, Run
+from jaxgd.status import Cause
+
+_DOUBTFUL = 5e-3
+"""An entry that rounding leaves in doubt by more than this share of its size is not converged."""
+_NOISE_MARGIN = 4
+_GROWN = 30  # times its start; beside a singular Hessian, such an entry may be bound for infinity
+
+
+class Optimality(NamedTuple):
+    """What the test found.
+
+    Attributes:
+        excess: about how many times too large the error is; infinite if that is unknown.
+        value_noise: the rounding error of the value, as far as the probes showed it.
+    """
+
+    is_minimiser: Array
+    excess: Array
+    cause: Array
+    value_noise: Array
+
+
+def examine(run: Run, at: Iterate, due: Array, ending: Array, has_risen: Array) -> Optimality:
+    """Test the iterate. It costs next to nothing unless `due`.
+
+    Args:
+        run: the problem and the method.
+        at: with its evaluation.
+        due: a boolean scalar.
+        ending: the run can go no further, and is let off with fewer digits.
+        has_risen: the value is above its start, so its rounding error is wanted.
+    """
+    eps, function, is_convex = trees.epsilon(at.x), _smooth(run, at), run.problem.is_convex
+    # While the run can go on, a correction that is long beside all of x need not be finished.
+    radius = eps ** (2 / 3) * trees.norm(at.x) + eps * trees.norm(run.start)
+    found = run.correction(at, jnp.where(due, jnp.where(ending, jnp.inf, radius), -1))
+    overshoot = jnp.where(ending, 0, trees.norm(found.vector) / radius)
+    due &= ~(overshoot > 1)
+    local = _local_model(run, at, function, found, due)
+
+    error, allowed = abs(local.correction), _allowed_error(local, ending, 0)
+    is_near = due & found.complete
+    is_near &= ending | jnp.all(error <= jnp.maximum(allowed, _plausible_error(local)))
+    vanishes = due & ending & ~jnp.asarray(found.saddle) & _value_vanishes(local)
+    count = jnp.int32(0 if is_convex else probes.FOR_FADING)
+    count = jnp.where(has_risen | ~jnp.all(error <= allowed), probes.FOR_ROUNDING, count)
+    count = jnp.where(jnp.any(local.unresolved != 0), probes.FOR_SOFT_SLOPE, count)
+    rounding = probes.probe_near(function, local, jnp.where(is_near | vanishes, count, 0))
+
+    allowed = _allowed_error(local, ending, rounding.value)
+    accurate = found.complete & (error <= allowed)
+    # A kink looks like rounding to the probes, but leaves a far larger gradient.
+    stationary = jnp.all(accurate | (abs(local.grad) <= eps**0.4 * local.usual_grad))
+    at_floor = is_near & stationary & _is_rounding(local, rounding, accurate)
+    settled = jnp.all(accurate | (at_floor & (error <= _plausible_error(local))))
+    settled &= abs(jnp.sum(local.grad * local.unresolved)) <= 2 * rounding.soft_slope
+    is_minimiser, is_flat = (is_near & settled) | vanishes, jnp.asarray(False)
+    if not is_convex:
+        wanted = is_minimiser | (due & ending)
+        plateau, at_infimum = _level_ground(function, local, found, accurate, wanted)
+        at_infimum &= wanted & ending
+        is_minimiser = (is_minimiser & ~plateau & ~rounding.fades) | at_infimum
+        is_flat = plateau | (rounding.fades & stationary)
+
+    causes = {
+        Cause.FLAT: is_flat,
+        Cause.SADDLE: found.saddle & stationary,
+        Cause.ROUNDING: at_floor | (stationary & ~found.complete),
+    }
+    cause = jnp.select(list(causes.values()), [*map(np.int32, causes)], np.int32(0))
+    excess = jnp.where(overshoot > 1, overshoot, jnp.max(jnp.where(accurate, 0, error / allowed)))
+    excess = jnp.where(found.complete, excess, jnp.inf)
+    return Optimality(is_minimiser, excess, jnp.where(due, cause, 0), rounding.value)
+
+
+def _smooth(run: Run, at: Iterate) -> Smooth:
+    problem, unravel, dtype = run.whole(at), trees.ravel_real(at.x)[1], trees.real_dtype(at.x)
+
+    def change(point: Array) -> tuple[Array, Array]:
+        there = problem.evaluate(unravel(point))
+        return (there.value - jnp.asarray(at.value)).astype(dtype), trees.flat(there.grad)
+
+    def hvp(point: Array, v: Array) -> Array:
+        return trees.flat(problem.hvp(unravel(point), unravel(v)))
+
+    return Smooth(trees.flat(at.grad), change, hvp)
+
+
+def _local_model(
+    run: Run, at: Iterate, function: Smooth, found: Correction, due: Array
+) -> LocalModel:
+    x = trees.flat(at.x)
+    return LocalModel(
+        x=x,
+        start=trees.flat(run.start),
+        value=run.value(at).astype(x.dtype),
+        grad=function.grad if found.grad is None else found.grad,
+        correction=trees.flat(found.vector),
+        scaling=found.scaling or equilibrate(lambda v: function.hvp(x, v), x, due)[0],
+        unresolved=jnp.zeros_like(x) if found.unresolved is None else found.unresolved,
+        eps=trees.epsilon(at.x),
+    )
+
+
+def _allowed_error(local: LocalModel, ending: Array, value_noise: Array | float) -> Array:
+    """For each entry. Its size alone will not do, since that may be all offset."""
+    x, eps, travel, sizes = local.x, local.eps, local.travel, local.scaling.sizes(local.x)
+    unseen = local.fall <= eps * abs(local.value) + jnp.where(ending, 2 * value_noise, 0)
+    aim = jnp.maximum(eps ** (2 / 3) * abs(x), eps**0.8 * sizes)
+    aim = jnp.minimum(aim, jnp.where(travel > 0, eps**0.5 * travel, jnp.inf))
+    by_value = jnp.where(unseen, jnp.where(ending, eps**0.5 * sizes, aim), 0)
+    # A value that tends to zero can always fall further, so there the entries need more digits.
+    by_digits = jnp.where(ending, eps**0.6, eps**0.8) * jnp.minimum(sizes, travel)
+    # A solution at zero has no digits, so the start gives the scale. From far enough away every
+    # solution looks like zero, so that scale is at most 1.
+    at_zero = abs(x - local.correction) <= eps**0.5 * sizes
+    # At a degenerate minimum, such as that of x⁴, the correction falls short of zero.
+    near_zero = jnp.where(ending, eps**1.2, eps**1.5) * jnp.minimum(abs(x - local.start), 1)
+    near_zero = jnp.where(abs(local.correction) > abs(x) / 20, near_zero, 0)
+    by_start = jnp.where(at_zero, eps * jnp.minimum(travel, 1), near_zero)
+    return jnp.stack([by_value, by_digits, by_start, eps * abs(x)]).max(axis=0)
+
+
+def _plausible_error(local: LocalModel) -> Array:
+    """The most that each entry may be off if its gradient is all rounding."""
+    own = _DOUBTFUL * jnp.maximum(abs(local.x), local.spread)
+    return jnp.maximum(own, local.eps**0.5 * local.scaling.sizes(local.x))
+
+
+def _is_rounding(local: LocalModel, rounding: Rounding, accurate: Array) -> Array:
+    """Whether the gradient is no more than the rounding of x and of the function explain."""
+    eps, scaling = local.eps, local.scaling
+    noisy = abs(local.grad) <= _NOISE_MARGIN * rounding.grad + eps * scaling.terms
+    slope_noise = rounding.slope + jnp.sum((eps * local.x * scaling.scales) ** 2)
+    return jnp.all(accurate | noisy) & (2 * local.fall <= _NOISE_MARGIN * slope_noise)
+
+
+def _value_vanishes(local: LocalModel) -> Array:
+    """Whether value and gradient are those of a sum of squares that is zero but for rounding."""
+    sizes = jnp.maximum(local.scaling.sizes(local.x), jnp.minimum(local.travel, 1))
+    scales = local.scaling.scales
+    small = (local.spread <= 4 * local.eps * sizes) | (scales == 0)
+    return jnp.all(small & (abs(local.grad) <= 2 * scales * local.spread * scales))
+
+
+def _level_ground(
+    function: Smooth, local: LocalModel, found: Correction, accurate: Array, wanted: Array
+) -> tuple[Array, Array]:
+    """Whether x is on a plateau, and whether it is where a convex function has levelled out.
+
+    A convex function has nothing lower beyond level ground, so there the value is its least.
+    """
+    x, eps, travel = local.x, local.eps, abs(local.x - local.start)
+    underflow = float(jnp.finfo(x.dtype).tiny / jnp.finfo(x.dtype).eps)
+    empty = (local.scaling.scales < underflow**0.5) & (abs(function.grad) < underflow)
+    stationary = accurate | (abs(local.grad) <= eps ** (2 / 3) * local.usual_grad)
+    sizes = jnp.maximum(abs(x), abs(local.start))
+    # Over its whole size, such an entry changes the value by next to nothing.
+    effect = sizes * (abs(function.grad) + local.scaling.scales**2 * sizes)
+    idle = ~accurate & (sizes > 0) & (effect <= eps**0.5 * abs(local.value))
+    grown = (abs(x) > _GROWN * abs(local.start)) & (local.start != 0) & found.is_soft
+    rests = jnp.all(stationary | idle | empty)
+    far = probes.probe_far(function, local, empty | idle, grown, wanted)
+
+    is_bounded = far.is_strict | (far.looks_convex & jnp.any(travel > 0))
+    plateau = far.goes_on | (jnp.any(empty) & far.matters & ~is_bounded)
+    plateau |= jnp.any(idle) & rests & (~far.looks_convex | far.has_flattened) & ~far.is_strict
+    left = jnp.sum(jnp.where(idle, abs(local.grad) * sizes, 0))
+    at_infimum = jnp.any(idle) & rests & far.has_flattened & far.looks_convex
+    return plateau, at_infimum & (left <= eps**0.5 * abs(local.value))
