@@ -58,7 +58,9 @@ def peak(xp, u, t):
 def lost_peak(rng):
     """It starts so far from the data that the model underflows."""
     case = FAMILIES["peak"].draw(rng)
-    return case._replace(start=case.start + [0, rng.choice([-1, 1]) * rng.uniform(12, 100), 0, 0])
+    return case._replace(
+        start=case.start + np.eye(4)[1] * rng.choice([-1, 1]) * rng.uniform(12, 100)
+    )
 
 
 def distance_to_a_fit(u, t, y):
@@ -71,7 +73,8 @@ def distance_to_a_fit(u, t, y):
 def likelihood(rng):
     sample = rng.normal(1, rng.uniform(0.5, 2), 40)
     answer = np.array([sample.mean(), np.log(sample.std())])
-    return Case(answer, answer + [rng.choice([0, 1]) * rng.normal(), rng.uniform(-8, 3)], (sample,))
+    away = np.array([rng.choice([0, 1]) * rng.normal(), rng.uniform(-8, 3)])
+    return Case(answer, answer + away, (sample,))
 
 
 def negative_log_likelihood(u, sample):
@@ -188,9 +191,7 @@ def counts(seeds, dtype, show=lambda *_: None):
             for label, result, solution, error in run(seed, dtype):
                 found[result] += 1
                 if result != "right" and not (result.startswith("failed") and "lost" in label):
-                    show(
-                        f"  seed {seed}, {label}: {result}, error {error:.1e}. {solution.message[:90]}"
-                    )
+                    show(f"  seed {seed}, {label}: {result} ({error:.1e}). {solution.message}")
     return found
 
 

@@ -43,6 +43,10 @@ class Eigenbasis(NamedTuple):
     problem: "Problem"
     vectors: Array | None  # None: it was diagonal already
     modes: Modes
+    rotation: Array | None = None  # `vectors`, before any change of units
+
+    def for_default_test(self) -> "Problem":
+        return dataclasses.replace(self.problem, rotation=self.rotation)
 
 
 class Attainment(NamedTuple):
@@ -58,12 +62,15 @@ class Problem(Function):
     Attributes:
         x0: the start.
         minimiser: the solution, where it is known; the "distance" metric needs it.
+        rotation: of a problem in an eigenbasis, the way back to the unknowns that the default
+            test judges one by one.
         start_given: false if x0 is only a default, which a method may replace.
         may_lack_minimiser: a small gradient proves nothing until `attainment` agrees.
     """
 
     x0: Params
     minimiser: Params = eqx.field(default=None, kw_only=True)
+    rotation: Array | None = eqx.field(default=None, kw_only=True)
     start_given: bool = eqx.field(default=True, kw_only=True, static=True)
 
     may_lack_minimiser: ClassVar[bool] = False

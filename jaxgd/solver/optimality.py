@@ -60,10 +60,13 @@ def examine(run: Run, at: Iterate, due: Array, ending: Array, has_risen: Array) 
     is_near = due & found.complete
     is_near &= ending | jnp.all(error <= jnp.maximum(allowed, _plausible_error(local)))
     vanishes = due & ending & ~jnp.asarray(found.saddle) & _value_vanishes(local)
-    count = jnp.int32(0 if is_convex else probes.FOR_FADING)
-    count = jnp.where(has_risen | ~jnp.all(error <= allowed), probes.FOR_ROUNDING, count)
-    count = jnp.where(jnp.any(local.unresolved != 0), probes.FOR_SOFT_SLOPE, count)
-    rounding = probes.probe_near(function, local, jnp.where(is_near | vanishes, count, 0))
+    if is_convex:
+        rounding = probes.usual_rounding(local)
+    else:
+        wants_noise = has_risen | ~jnp.all(error <= allowed)
+        count = jnp.where(wants_noise, probes.FOR_ROUNDING, probes.FOR_FADING)
+        count = jnp.where(jnp.any(local.unresolved != 0), probes.FOR_SOFT_SLOPE, count)
+        rounding = probes.probe_near(function, local, jnp.where(is_near | vanishes, count, 0))
 
     allowed = _allowed_error(local, ending, rounding.value)
     accurate = found.complete & (error <= allowed)
@@ -107,14 +110,22 @@ def _smooth(run: Run, at: Iterate) -> Smooth:
 def _local_model(
     run: Run, at: Iterate, function: Smooth, found: Correction, due: Array
 ) -> LocalModel:
-    x = trees.flat(at.x)
+    """In the user's own unknowns, which are not those of a run in an eigenbasis."""
+    x, rotation, scaling = trees.flat(at.x), run.problem.rotation, found.scaling
+    grad = function.grad if found.grad is None else found.grad
+    vectors = [x, trees.flat(run.start), grad, trees.flat(found.vector)]
+    if rotation is not None:
+        vectors, scaling = [trees.matmul(rotation, vector) for vector in vectors], None
+
+    def hvp(v: Array) -> Array:
+        if rotation is None:
+            return function.hvp(x, v)
+        return trees.matmul(rotation, function.hvp(x, trees.matmul(v, rotation)))
+
     return LocalModel(
-        x=x,
-        start=trees.flat(run.start),
+        **dict(zip(("x", "start", "grad", "correction"), vectors, strict=True)),
         value=run.value(at).astype(x.dtype),
-        grad=function.grad if found.grad is None else found.grad,
-        correction=trees.flat(found.vector),
-        scaling=found.scaling or equilibrate(lambda v: function.hvp(x, v), x, due)[0],
+        scaling=scaling or equilibrate(hvp, vectors[0], due)[0],
         unresolved=jnp.zeros_like(x) if found.unresolved is None else found.unresolved,
         eps=trees.epsilon(at.x),
     )

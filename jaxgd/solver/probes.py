@@ -21,7 +21,7 @@ FOR_FADING, FOR_ROUNDING, FOR_SOFT_SLOPE = 2, len(_STRIDES), len(_STRIDES) + _JI
 # Many are zero, since a lost peak shows only if its width alone grows.
 _NUDGE, _LEAPS = 1e-2, (0, 0, 0, 0, -0.9, -1, -2, 1, 1e3, -1e3, 1e9, 1e9)
 _TO_START, _ONWARD, _FIRST_NUDGE, _FIRST_DRAW = 0, 1, 2, 6
-_FEW_PROBES, _MANY_PROBES = 40, 200  # the rest test convexity, and every other one moves all of x
+_FEW_PROBES, _MANY_PROBES = 40, 200  # the rest test convexity, and half move one entry of any kind
 
 
 class LocalModel(NamedTuple):
@@ -95,6 +95,15 @@ class Rounding(NamedTuple):
     fades: Array
 
 
+def usual_rounding(local: LocalModel) -> Rounding:
+    """That of a quadratic or a regression, whose terms are known, so that it needs no probes."""
+    grad, zero = local.eps * local.usual_grad, jnp.zeros_like(local.value)
+    misfit = local.spread * local.scaling.scales**2
+    terms = jnp.stack([grad * local.correction, local.eps * misfit * local.x])
+    slope, value = abs(terms).sum(axis=1)
+    return Rounding(grad, slope, value, zero, jnp.asarray(False))
+
+
 def probe_near(function: Smooth, local: LocalModel, count: Array) -> Rounding:
     """Hold the function against its model. What its Hessian cannot explain is rounding."""
     x, direction = local.x, local.correction
@@ -166,12 +175,13 @@ def probe_far(
         choice = ((2 * abs(scatter(x, done)) - 1) * len(_LEAPS)).astype(np.int32)
         nudge = jnp.where(done % 2 == 0, _NUDGE, -_NUDGE) * scatter(x, done // 2)
         move = jnp.where(draws, jnp.array(_LEAPS, x.dtype)[choice], nudge) * sizes
-        move = jnp.where(level | ((done >= _FEW_PROBES) & (done % 2 == 0)), move, 0)
+        alone = jnp.arange(x.size, dtype=done.dtype) == done // 2 % x.size
+        move = jnp.where(jnp.where((done >= _FEW_PROBES) & (done % 2 == 0), alone, level), move, 0)
         move = jnp.where(done == _ONWARD, jnp.where(grown, x, 0), move)
         move = jnp.where(done == _TO_START, local.start - x, move)
         rise, grad = function.change(x + move)
 
-        slopes = jnp.where(move == 0, 0, jnp.stack([function.grad, grad]) * move)
+        slopes = jnp.where(move[None, :] == 0, 0, jnp.stack([function.grad * move, grad * move]))
         here, there = slopes.sum(axis=1)
         # A convex function lies above its tangents, both at x and at the probe.
         gap = jnp.minimum(rise - here, there - rise) + local.eps**0.5 * abs(slopes).sum()

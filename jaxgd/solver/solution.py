@@ -24,10 +24,12 @@ class Solution:
         grad_norm: the gradient norm there.
         steps: how many were taken.
         status: a `Status`, as an integer.
-        rate: the measured contraction factor per step; NaN if rounding hides it.
+        rate: the measured contraction factor per step; NaN unless the steps show a steady one,
+            and exactly 1 for a cycle.
         rate_step: where it was measured: at the stop, or earlier to stay above rounding.
         late_step_norm: the root mean square of the lengths of the five steps from `rate_step`.
-        early_step_norm: likewise from the start; NaN unless the problem is a quadratic.
+        early_step_norm: the norm of the first five steps added up, each with half the weight of
+            the last; NaN unless the problem is a quadratic.
         initial_grad_norm: the gradient norm at the start.
         function_evaluations: made by the run; measuring the rate and the error is not counted.
         gradient_evaluations: likewise.
