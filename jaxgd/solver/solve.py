@@ -13,6 +13,7 @@ from jaxgd.methods.base import Method
 from jaxgd.methods.conjugate import ConjugateGradients
 from jaxgd.methods.fista import Fista
 from jaxgd.methods.lbfgs import LBFGS
+from jaxgd.methods.marquardt import LevenbergMarquardt
 from jaxgd.methods.modifiers import Preconditioned, Projected, Proximal
 from jaxgd.methods.newton import LaggedNewton, Newton
 from jaxgd.methods.optax_bridge import as_method
@@ -23,6 +24,7 @@ from jaxgd.problems.base import Problem
 from jaxgd.problems.least_squares import LeastSquares
 from jaxgd.problems.logistic import Logistic
 from jaxgd.problems.matrices import Operator
+from jaxgd.problems.nonlinear import NonlinearLeastSquares
 from jaxgd.problems.objective import as_problem
 from jaxgd.problems.quadratic import Quadratic
 from jaxgd.problems.training import Training
@@ -40,12 +42,15 @@ from jaxgd.trees import Params, Scalar
 # Methods are immutable, and building one takes longer than a small solve.
 _LBFGS, _FISTA, _NEWTON, _CG = LBFGS(), Fista(), Newton(), ConjugateGradients()
 _JACOBI_CG, _LAGGED_NEWTON = Preconditioned(_CG, Jacobi()), LaggedNewton()
+_MARQUARDT = LevenbergMarquardt()
 
 
 def default_method(problem: Problem, restriction: object = None) -> Method:
     """The best method for a problem, which is yet to be given its constraint or penalty."""
     if isinstance(problem, Training):
         raise TypeError("training has no default method: pass one, such as optax.adam(1e-3)")
+    if isinstance(problem, NonlinearLeastSquares) and isinstance(restriction, sets.Box | None):
+        return _MARQUARDT
     if restriction is not None:
         return _LBFGS if isinstance(restriction, sets.Box | penalties.ElasticNet) else _FISTA
     if isinstance(problem, Logistic) and problem.x0.size <= MAX_FACTORED_DIM:
