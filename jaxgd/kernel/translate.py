@@ -103,7 +103,12 @@ class Translator(Arrays):
         for equation in jaxpr.eqns:
             results = self._equation(equation, list(map(read, equation.invars)))
             results = results if isinstance(results, list) else [results]
-            known.update(zip(equation.outvars, map(np.asarray, results), strict=True))
+            for variable, result in zip(equation.outvars, map(np.asarray, results), strict=True):
+                # A later JAX may give an operation a parameter that its rule does not know.
+                dtype = self.dtype(result) if result.size else variable.aval.dtype
+                if (result.shape, dtype) != (variable.aval.shape, variable.aval.dtype):
+                    raise Unsupported(f"this form of the operation {equation.primitive.name}")
+                known[variable] = result
         return list(map(read, jaxpr.outvars))
 
     def _equation(self, equation: Any, operands: list[Places]) -> Places | list[Places]:
@@ -123,6 +128,7 @@ class Translator(Arrays):
             return self._reduce(kind, operands[0], parameters["axes"], _dtype(equation))
         if (kind := name.removeprefix("cum")) in _REDUCTIONS:
             return self._accumulate(_REDUCTIONS[kind][0], operands[0], **parameters)
+        # Any other operation has a method named after it, or none.
         if method := getattr(self, f"_on_{name.replace('-', '_')}", None):
             return method(operands, equation)
         raise Unsupported(f"the operation {name}")
@@ -211,13 +217,9 @@ class Translator(Arrays):
         return self._indexed(functools.partial(_updated, a, update), np.array(starts), room)
 
     def _on_gather(self, operands: list[Places], equation: Any) -> Places:
-        (a, indices), fill = (
-            operands,
-            self.constant(equation.params["fill_value"] or 0, _dtype(equation)),
-        )
-        return self._indexed(
-            lambda at: _gathered(a, at, fill, equation.params), indices, max(a.shape)
-        )
+        (a, indices), how = operands, equation.params
+        fill = self.constant(how["fill_value"] or 0, _dtype(equation))
+        return self._indexed(lambda at: _gathered(a, at, fill, how), indices, max(a.shape))
 
     def _on_scatter(self, operands: list[Places], equation: Any, add: bool = False) -> Places:
         """Each update goes to the entry that the matching `gather` would read."""
@@ -277,17 +279,19 @@ class Translator(Arrays):
             for register in registers
         ]
         carry = self._split(parameters, shapes)
-        blocks = [code.block(lambda f=f: self._held(f(carry)), parameters) for f in (test, body)]  # type: ignore[misc]
+        blocks = (
+            code.block(lambda: self._held(test(carry)), parameters),
+            code.block(lambda: self._held(body(carry)), parameters),
+        )
         return self._split(code.loop([r for own in held for r in own], *blocks), shapes)
 
     def _on_while(self, operands: list[Places], equation: Any) -> list[Places]:
+        test, body = equation.params["cond_jaxpr"], equation.params["body_jaxpr"]
         first = equation.params["cond_nconsts"]
         second = first + equation.params["body_nconsts"]
         return self._loop(
-            lambda carry: self.evaluate(equation.params["cond_jaxpr"], operands[:first] + carry),
-            lambda carry: self.evaluate(
-                equation.params["body_jaxpr"], operands[first:second] + carry
-            ),
+            lambda carry: self.evaluate(test, operands[:first] + carry),
+            lambda carry: self.evaluate(body, operands[first:second] + carry),
             operands[second:],
         )
 

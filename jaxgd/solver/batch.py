@@ -51,8 +51,10 @@ class Layout(NamedTuple):
 
     @property
     def measures_apart(self) -> bool:
-        """Whether rates have a program of their own. That keeps their window out of the loop, and
-        compiles the step once more, for which a CPU has time only on a diagonal problem."""
+        """Whether rates have a program of their own, which keeps their window out of the loop.
+
+        It compiles the step once more, for which a CPU has time only on a diagonal problem.
+        """
         return self.accelerated or self.unroll > 0
 
     @property

@@ -154,7 +154,8 @@ def _try_kernel(run: Run, work: Workload, devices: Sequence[Any]) -> int:
     try:
         work = work._replace(lanes=_lanes(row_shapes(run)))
         programs = _widest_that_fits(run, work, devices)[0]
-        jax.block_until_ready(programs.init((np.zeros(programs.layout.shape, np.int32),) * 2))
+        rows = (np.zeros(programs.layout.shape, np.int32),) * 2
+        programs.advance(rows, programs.init(rows), limit=0)
     except Exception as error:  # if the fault is the run's own, XLA's loop will raise it again
         _logger.info("XLA's loop runs in place of the GPU kernel: %r", error)
         return 0
