@@ -196,6 +196,21 @@ def test_runs_stop_and_are_recorded_as_by_xla(options):
 
 
 @pytest.mark.slow
+def test_the_kernel_takes_the_steps_where_a_review_is_too_large_for_it():
+    """The default test rotates x back, by a matrix of 1,600 entries."""
+    grid = {"kappa": 3.0, "step_size": [0.9, 1.3, 2.5], "dim": 40, "seed": 0}
+    runs = assert_loops_agree(conditioned_quadratic, gd, grid, rtol=1e-3)
+    assert runs.status.values.tolist() == [Status.CONVERGED, Status.CONVERGED, Status.DIVERGED]
+
+
+def test_an_argument_that_is_too_large_counts_only_if_it_is_read():
+    x, large = np.arange(3.0), np.ones((600, 3))
+    assert_array_equal(both_ways(lambda x, _: 2 * x, 1, x, large)[0], [0, 2, 4])
+    with pytest.raises(kernel.Unsupported, match="so large an array"):
+        both_ways(lambda x, large: x + large[0], 1, x, large)
+
+
+@pytest.mark.slow
 def test_chunks_short_calls_and_checkpoints_change_no_bit(monkeypatch, tmp_path):
     arguments = conditioned_quadratic, heavy_ball, kappa_map(3, momentum=0.5)
     expected = sweep(*arguments, tol=1e-6, max_steps=200)

@@ -38,6 +38,7 @@ class Instruction(NamedTuple):
     |---|---|
     | thread | the number of this thread in the kernel |
     | load, store | an entry of the array whose number is `detail`, at the first operand |
+    | absent | stands for the entries of an array that is too large to load |
     | shuffle | the first operand as another thread of this run has it; the second says which |
     | select | the second operand if the first holds, and else the third |
     | if | `blocks` are the two branches |
@@ -158,6 +159,8 @@ class Code:
         needed: set[int] = set()
         self.instructions = _pruned(self.instructions, needed)
         self.constants = {r: value for r, value in self.constants.items() if r in needed}
+        if any(each.name == "absent" for each in self.instructions):
+            raise Unsupported("so large an array")
         if length(self.instructions) > MOST_INSTRUCTIONS:
             raise Unsupported("so long a step")
 

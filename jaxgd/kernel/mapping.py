@@ -14,6 +14,8 @@ from jaxgd.kernel.arrays import Places, is_spread, require_small, share
 from jaxgd.kernel.code import Code, Unsupported
 from jaxgd.kernel.translate import Translator
 
+_LARGEST_ARGUMENT = 512  # registers of a thread
+
 
 class Rows(NamedTuple):
     """An argument of which run i has `table[rows[i]]`."""
@@ -94,6 +96,9 @@ class _Memory(Translator):
         return self._load(leaf.table, shape, first, 1)
 
     def _load(self, array: Array, shape: tuple[int, ...], first: int, stride: int) -> Places:
+        if registers(jax.ShapeDtypeStruct(shape, array.dtype), self.code.lanes) > _LARGEST_ARGUMENT:
+            absent = self.code.apply("absent", dtype=array.dtype)  # harmless unless it is read
+            return np.broadcast_to(np.int32(absent * self.code.lanes), shape)
         number = len(self._inputs)
         self._inputs += [array.ravel()] * bool(array.size)
         load = functools.partial(self.code.apply, "load", dtype=array.dtype, detail=number)

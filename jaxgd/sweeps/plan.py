@@ -169,6 +169,9 @@ def _lanes(run: Run) -> int:
     def read_by_a_step(numbers: list[Any]) -> Any:
         run = skeleton.fill(numbers)
         data = trees.split((run.problem, run.method))[0]
+        data = [
+            array for array in data if array is not run.problem.rotation
+        ]  # only reviews read it
         # x is left out, since the problem's start stands for it.
         return data, run.init()[0]._replace(x=None)
 
