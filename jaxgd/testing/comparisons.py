@@ -1,5 +1,7 @@
 """Everything that is held against a run: its readings, its status, its rate and the claims."""
 
+import functools
+import operator
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -11,16 +13,15 @@ from jaxgd.theory.measurement import ACCURACY
 from jaxgd.theory.rates import namespace
 
 _PREDICTED = ", where {wanted:.9g} ± {slack:.2g} is predicted"
-_OVER_ALL = "mean rate {found:.9g} up to step {step:.0f}, as its steps show no steady one, "
 _CLAIMS = {"expected": "not the expected {wanted:.9g}", "at_most": "above at_most = {wanted:.9g}"}
 _AGAINST_A_CLAIM = {
-    "cycle": "it cycles, with steps that neither shrink nor grow: the rate is 1, ",
-    "rate": "rate {found:.9g} at step {step:.0f}, ",
-    "asymptote": "it follows a recurrence of rate {found:.9g}, ",
-    "mean": _OVER_ALL,
+    "cycle": "it cycles, with steps that neither shrink nor grow; a rate of 1 is ",
+    "rate": "rate {found:.9g} at step {step:.0f} is ",
+    "asymptote": "it follows a recurrence whose rate {found:.9g} is ",
+    "mean": "its steps show no steady rate; the mean rate {found:.9g} up to step {step:.0f} is ",
 }
 SENTENCES = {
-    "modes": "its eigendecomposition misses AV = VΛ by {found:.2g} times the machine epsilon",
+    "modes": "its eigendecomposition misses AV = VΛ by {found:.2g}; rounding allows {wanted:.2g}",
     "start": "gradient norm {found:.9g} at the start" + _PREDICTED,
     "end": "gradient norm {found:.9g} at step {step:.0f}" + _PREDICTED,
     "early": "its first five steps have a weighted sum of length {found:.9g}" + _PREDICTED,
@@ -43,7 +44,7 @@ SENTENCES = {
     },
     **{
         f"{name} unmeasured": f"nothing that was measured bears on {name}: it has no rate, "
-        "and it did not converge from afar or follow a known recurrence"
+        "it was not shown to follow a recurrence, and it is out of steps or took none"
         for name in _CLAIMS
     },
 }
@@ -51,8 +52,6 @@ SENTENCES = {
 
 SETTLED = 0.1
 """The most that a settled measurement may be off by, as a share of |1 − ρ|."""
-_MODE_EPSILONS = 2000
-_ENDED_WELL = Status.CONVERGED, Status.COMPLETED, Status.STALLED
 
 
 class Runs(NamedTuple):
@@ -161,7 +160,7 @@ def _readings(
     found = xp.where(overflows, xp.fmin(runs.grad_norm, ceiling), runs.grad_norm)
     first = runs.initial_grad_norm
     comparisons = {
-        "modes": _never(theory.mode_error > _MODE_EPSILONS, theory.mode_error),
+        "modes": _never(theory.mode_error.value > theory.mode_error.slack, *theory.mode_error),
         "start": _within(xp.isfinite(first), first, theory.initial_grad_norm, 0),
         "end": _within(start > 0, found, wanted, runs.steps),
         "early": early,
@@ -170,53 +169,35 @@ def _readings(
     return comparisons, early_tells | late_tells | (theory.is_telling & (start > 0)), late_tells
 
 
+def _ended(runs: Runs, *statuses: Status) -> Any:
+    return functools.reduce(operator.or_, (runs.status == status.value for status in statuses))
+
+
 def _statuses(runs: Runs, theory: Expectation, eps: float) -> dict[str, Comparison]:
     """Each status against its definition, on the numbers that the run and theory give."""
     xp, first, last = namespace(runs, theory), runs.initial_grad_norm, runs.grad_norm
-
-    def ended(*statuses: Status) -> Any:
-        return sum(xp.where(runs.status == status.value, 1, 0) for status in statuses) > 0
-
-    converged, is_fixed = ended(Status.CONVERGED), ~xp.isnan(runs.fixed_steps)
-    threshold = runs.atol + runs.tol * (
-        first + xp.nan_to_num(theory.initial_grad_norm.slack, posinf=0)
+    converged, completed = _ended(runs, Status.CONVERGED), _ended(runs, Status.COMPLETED)
+    spent, stalled = _ended(runs, Status.MAX_STEPS), _ended(runs, Status.STALLED)
+    diverged, non_finite = _ended(runs, Status.DIVERGED), _ended(runs, Status.NON_FINITE)
+    is_finite = xp.isfinite(last) & xp.isfinite(runs.value)
+    most_first = first + xp.nan_to_num(theory.initial_grad_norm.slack, posinf=0)
+    threshold, budget = runs.atol + runs.tol * most_first, xp.fmin(runs.max_steps, runs.fixed_steps)
+    is_far = (runs.by_default == 1) & (theory.distance > 30 * eps**0.5)
+    has_grown = theory.is_quadratic & (theory.distance > 0) & (last > 1e5 * first)
+    has_goal = converged | spent | stalled
+    of_other_kind = xp.where(
+        has_goal, runs.fixed_steps, xp.where(completed, runs.max_steps, xp.nan)
     )
-    by_default, budget = (
-        converged & (runs.by_default == 1),
-        xp.fmin(runs.max_steps, runs.fixed_steps),
-    )
-    is_finite = xp.isfinite(last) & ~xp.isinf(runs.value)
-    of_other_kind = is_fixed & ended(Status.CONVERGED, Status.MAX_STEPS, Status.STALLED)
-    of_other_kind |= ~xp.isnan(runs.max_steps) & ended(Status.COMPLETED)
     return {
         "above_tol": _never(converged & (last > 1.001 * threshold), last, threshold),
-        "far": _never(
-            by_default & (theory.distance > 30 * eps**0.5), theory.distance, step=runs.steps
-        ),
-        "grown": _never(
-            converged & (last > 1e5 * first) & theory.is_quadratic & (theory.distance > 0),
-            last,
-            first,
-        ),
-        "not_grown": _never(ended(Status.DIVERGED) & is_finite & (last <= first), last, first),
-        "not_finite": _never(
-            ~ended(Status.DIVERGED, Status.NON_FINITE)
-            & ~xp.isnan(runs.status)
-            & ~xp.isfinite(last),
-            last,
-            step=runs.steps,
-        ),
-        "finite": _never(
-            ended(Status.NON_FINITE) & theory.is_quadratic & is_finite & xp.isfinite(runs.value),
-            last,
-        ),
-        "moving": _never(
-            ended(Status.STALLED) & (theory.last_step > 100), theory.last_step, step=runs.steps
-        ),
-        "budget": _never(
-            ended(Status.MAX_STEPS, Status.COMPLETED) & (runs.steps < budget), runs.steps, budget
-        ),
-        "kind": _never(of_other_kind, runs.status),
+        "far": _never(converged & is_far, theory.distance, step=runs.steps),
+        "grown": _never(converged & has_grown, last, first),
+        "not_grown": _never(diverged & is_finite & (last <= first), last, first),
+        "not_finite": _never((has_goal | completed) & ~xp.isfinite(last), last, step=runs.steps),
+        "finite": _never(non_finite & theory.is_quadratic & is_finite, last),
+        "moving": _never(stalled & (theory.last_step > 100), theory.last_step, step=runs.steps),
+        "budget": _never((spent | completed) & (runs.steps < budget), runs.steps, budget),
+        "kind": _never(~xp.isnan(of_other_kind), runs.status),
     }
 
 
@@ -255,7 +236,7 @@ def _claim(
     mean = (runs.grad_norm / runs.initial_grad_norm) ** (1 / runs.steps)
     by_mean = ~by_theory & ~measured & (runs.steps > 0) & ~xp.isnan(mean)
     # A run that is still going may have stopped contracting long ago, so its mean can only fail.
-    ended_well = sum(xp.where(runs.status == s.value, 1, 0) for s in _ENDED_WELL) > 0
+    ended_well = _ended(runs, Status.CONVERGED, Status.COMPLETED, Status.STALLED)
     return {
         f"{name} cycle": held(measured & (runs.rate == 1), runs.rate, noise, runs.rate_step),
         f"{name} rate": held(measured, runs.rate, noise, runs.rate_step),

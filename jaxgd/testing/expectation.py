@@ -18,6 +18,9 @@ class Bounded(NamedTuple):
     slack: Any
 
 
+UNKNOWN = Bounded(float("nan"), float("inf"))
+
+
 class Expectation(NamedTuple):
     """What theory says of each run. The first four are readings that the run recorded too.
 
@@ -29,7 +32,7 @@ class Expectation(NamedTuple):
         distance: a lower bound on that from the end to the minimiser, relative to x.
         is_quadratic: the path has a closed form. Only then is the rest known.
         last_step: its length over what rounding may add to it.
-        mode_error: that of the eigendecomposition, in epsilons.
+        mode_error: that of the eigendecomposition, and the most that it may be.
     """
 
     initial_grad_norm: Bounded
@@ -43,10 +46,9 @@ class Expectation(NamedTuple):
     distance: Any = 0.0
     is_quadratic: Any = False
     last_step: Any = 0.0
-    mode_error: Any = 0.0
+    mode_error: Bounded = UNKNOWN
 
 
-UNKNOWN = Bounded(float("nan"), float("inf"))
 NO_THEORY = Expectation(UNKNOWN, UNKNOWN, UNKNOWN, UNKNOWN, UNKNOWN, float("inf"))
 
 
@@ -132,6 +134,9 @@ def expect(modes: ScaledModes, recurrence: Recurrence, steps: Any, rate_step: An
     unsettled_weights = _SAFETY * rate * abs(momentum) ** rate_step.astype(float)
     error += xp.where(chebyshev == 1, unsettled_weights, 0)
 
+    # A GPU decomposes by Jacobi rotations, which lose about two epsilons for each unknown.
+    rotations = modes.coupled * len(modes.eigenvalues)
+
     def scaled(unit: Any, value: Any, slack: Any) -> Bounded:
         """A norm also has the rounding of its own sum."""
         summing = (8 + len(modes.eigenvalues) ** 0.5) * modes.epsilon
@@ -149,5 +154,5 @@ def expect(modes: ScaledModes, recurrence: Recurrence, steps: Any, rate_step: An
         is_quadratic=True,
         distance=xp.where(steps > 0, length(surely_left) / rounding.x_norm, 0),
         last_step=length(last_step) / late_slack,
-        mode_error=modes.error / modes.epsilon,
+        mode_error=Bounded(modes.error, 50 * (20 + rotations) * modes.epsilon),
     )
