@@ -85,10 +85,10 @@ class Misstep(gd):
     """Gradient descent whose step is too long by a factor, from some step on."""
 
     factor: float = 1.0
-    onset: float = 0.0
+    onset: int = 0
 
     def init(self, x, oracle):
-        return jnp.zeros((), x.dtype)
+        return jnp.int32(0)
 
     def step(self, x, count, oracle):
         size = self.step_size * jnp.where(count >= self.onset, self.factor, 1)
@@ -101,7 +101,7 @@ class HighMomentum(heavy_ball):
 
 
 @pytest.mark.parametrize(
-    ("kappa", "factor", "onset"), [(10.0, 1.02, 0.0), (1e3, 2.0, 0.0), (10.0, 1.02, 20.0)]
+    ("kappa", "factor", "onset"), [(10.0, 1.02, 0), (1e3, 2.0, 0), (10.0, 1.02, 20)]
 )
 def test_a_wrong_step_is_caught_although_the_run_ends_in_rounding(kappa, factor, onset, float32):
     problem = conditioned_quadratic(kappa)

@@ -4,7 +4,8 @@ A step is clear if it is long enough, beside the rounding of x, to give a good r
 steps at the stop are not, the window starts from a snapshot taken just before they ceased to be.
 
 Five steps cannot speak for a method whose next step may be of another kind, so one that searches
-or counts its steps has no rate. For any other, the rate must also square with the rest of the run.
+or counts its steps has no rate, unless it declares a recurrence. A rate must also square with the
+rest of its run.
 """
 
 from typing import Any, NamedTuple
@@ -62,7 +63,8 @@ class Snapshot(NamedTuple):
 
 def first_snapshot(batch: Batch, at: Iterate) -> Snapshot | None:
     """The first review fills it in. None if the method has no rate to measure."""
-    if at.trials is not None or _reads_a_counter(batch, at):
+    is_linear = batch.each(lambda run: run.method.is_linear or None) is not None
+    if not is_linear and (at.trials is not None or _reads_a_counter(batch, at)):
         return None
     blank = {name: jnp.zeros_like(v) for name, v in batch.pack(at).items()}
     early = jnp.full(at.steps.shape, jnp.nan, trees.real_dtype(at.x))

@@ -156,8 +156,9 @@ def _judge_traced(*facts: Any) -> tuple[Checked, list[Finding]]:
         found = screen(table, evidence, compiles=False)
         name, numbers = first_failure(table, evidence, worst := int(found.miss.argmax()))
         counts = [*dataclasses.astuple(_count(evidence, found, derived)), np.sum(found.miss > 1)]
+        counts += [worst, list(SENTENCES).index(name)]
         with np.errstate(over="ignore"):
-            return np.int32([*counts, worst, list(SENTENCES).index(name)]), np.array(numbers, real)
+            return np.array(counts, np.int32), np.array(numbers, real)
 
     real = jax.dtypes.canonicalize_dtype(float)
     shapes = (
