@@ -1,3 +1,4 @@
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -37,3 +38,21 @@ def test_what_it_cannot_reach_is_a_stall():
         A = reference.spd_matrix(np.linspace(lowest, 1, 20))
         solution = solve(jaxgd.quadratic(A, np.ones(20)), cg(), tol=1e-30)
         assert (solution.status, solution.steps < 2000) == (Status.STALLED, True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("method", "x64"),
+    [(jaxgd.cg(), False), (jaxgd.gd(jaxgd.barzilai_borwein()), True), (jaxgd.fista(), False)],
+    ids=["cg", "barzilai_borwein", "fista"],
+)
+def test_a_method_that_amplifies_rounding_ends_in_a_sweep_as_under_solve(method, x64):
+    columns = np.random.default_rng(0).normal(size=(200, 2))
+    with jax.enable_x64(x64):
+        problem = jaxgd.least_squares(columns @ [[1e7, 0], [5e6, 1]], columns @ [1, 3])
+        cell, alone = (
+            jaxgd.sweep(problem, method, {}, max_steps=500),
+            jaxgd.solve(problem, method, max_steps=500),
+        )
+    assert not method.rotation_equivariant
+    assert int(cell.status) == int(alone.status)
