@@ -38,6 +38,7 @@ class Case(NamedTuple):
     weights: tuple[np.ndarray, ...]
     ridge: np.ndarray  # all that the answer is subject to
     answer: np.ndarray
+    by_size: np.ndarray | float  # how the answer follows the logarithm of a set's size
 
     def __str__(self) -> str:
         return f"seed {self.seed}: {', '.join(self[1:5])}, l2={self.l2:.1e}"
@@ -58,6 +59,7 @@ class Case(NamedTuple):
 
         That is one whose column moves the predictions by a tenth of their spread, or that the
         penalty would not allow. A constant term is known no better than the sum that it cancels.
+        A set's size is rounded too, which may move the answer by an ulp of `by_size`.
         """
         design = self.design
         spread = (design @ self.answer).std() + (self.y.std() if self.model != "logistic" else 1)
@@ -66,8 +68,7 @@ class Case(NamedTuple):
         sizes += np.where(is_constant, 0, self.ridge / sizes)
         scales = abs(self.answer) + spread / 10 / sizes
         scales += is_constant * (abs(design.mean(axis=0)) @ scales)
-        if self.restriction in ("l1_ball", "simplex"):  # one entry may absorb the sum's rounding
-            scales += 1e-4 * self.weights[0]
+        scales += 1e-4 * self.by_size
         return float(np.max(abs(np.asarray(x, float) - self.answer) / scales))
 
 
@@ -200,10 +201,16 @@ def _draw(rng, seed, model) -> Case | None:
         answer = _minimiser(design, y, model == "logistic", **terms)
     if answer is None or not answer.any():
         return None
+    ridge, by_size = terms["ridge"], 0.0
     if restriction in ("ball", "l1_ball", "simplex"):  # the set on which that penalty ends
         weights = (float(np.linalg.norm(answer, 2 if restriction == "ball" else 1)),)
+        by_size = weights[0]  # in a sum, any one entry may take up a change
+    if restriction == "ball":
+        terms["ridge"] = l2 * penalised + 2 * (ridge - l2 * penalised)
+        shrunk = _minimiser(design, y, model == "logistic", **terms)
+        by_size = abs(answer - shrunk) / max(1 - np.linalg.norm(shrunk) / weights[0], 1e-16)
     X, y = (X, y) if form == "traced" else (X.astype(given), y)
-    return Case(seed, model, form, constant, restriction, X, y, l2, weights, terms["ridge"], answer)
+    return Case(seed, model, form, constant, restriction, X, y, l2, weights, ridge, answer, by_size)
 
 
 def cases(seed: int) -> Iterator[Case]:

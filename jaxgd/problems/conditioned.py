@@ -59,7 +59,10 @@ class Conditioned(Problem):
     original: Original
 
     gradient_shows_all: ClassVar[bool] = True
-    is_convex: ClassVar[bool] = True
+
+    @property
+    def is_convex(self) -> bool:
+        return True
 
     def _lifted(self, z: Any, change: ChangeOfVariables) -> Any:
         """The unknowns of `loss`. An intercept is not among them, as it is part of the level."""
@@ -160,7 +163,9 @@ class ConditionedSquares(Conditioned):
     def newton_direction(self, x: Array, grad: Array, rtol: Scalar) -> Array:
         if self.loss.can_factor:
             return self.correction(x, grad).vector
-        return conjugate_gradients(partial(self.hvp, x), grad, x, jnp.inf).vector
+        return conjugate_gradients(
+            partial(self.hvp, x), grad, x, jnp.inf, value=self.value(x)
+        ).vector
 
 
 class Solved(Conditioned):

@@ -82,7 +82,7 @@ class LeastSquares(ConstantHessian):
             is_resolved = self.factors.is_resolved & (not self.hides_a_column)
             return Correction(self.factors.error(x), is_resolved)
         if not self.can_factor:
-            return conjugate_gradients(partial(self.hvp, x), grad, x, radius)
+            return conjugate_gradients(partial(self.hvp, x), grad, x, radius, value=self.value(x))
         unwanted = Correction(0 * x, jnp.asarray(False))
         return lax.cond(radius >= 0, lambda: self.factored().correction(x, grad), lambda: unwanted)
 

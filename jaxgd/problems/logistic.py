@@ -58,7 +58,7 @@ class Logistic(VectorProblem):
     def correction(self, x: Array, grad: Array, radius: Scalar = jnp.inf) -> Correction:
         """A residual r leaves an error of at most ‖r‖/l2, so the solve may stop early."""
         rtol = jnp.where(radius < jnp.inf, self.ridge.min() * radius / (8 * trees.norm(grad)), 0)
-        return conjugate_gradients(partial(self.hvp, x), grad, x, radius, rtol)
+        return conjugate_gradients(partial(self.hvp, x), grad, x, radius, rtol, value=self.value(x))
 
     def hessian_diagonal(self, x: Array) -> Array:
         return self.matrix.column_squares(self._weights(x)) + self.ridge
