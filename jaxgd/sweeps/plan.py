@@ -1,4 +1,4 @@
-"""How runs are cut into tiles for a device. Every device runs the same loop."""
+"""How runs are cut into tiles for a device, and whether a GPU kernel takes their steps."""
 
 import logging
 import math
