@@ -24,6 +24,7 @@ SUITES = {
             "compiled",
             "scaling",
             "solvers",
+            "fits",
             "methods",
             "models",
             "diagnosis",

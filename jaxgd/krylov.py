@@ -59,19 +59,23 @@ def newton_correction(
     shares, slopes = curvatures / curvatures[-1], trees.matmul(vector / scales, modes)
 
     soft, resolved = shares <= eps**_SOFT, shares > _RESOLVED * eps
-    x_norm = trees.norm(point * scaling.scales)
+    x_norm, slope = jnp.sqrt(jnp.sum(jnp.stack([point * scaling.scales, slopes]) ** 2, axis=1))
     rounding, is_harmless = _null_slope(value, x_norm, eps)
     # Beside a curved valley of minima a null direction has some curvature, but next to no slope.
-    off_floor = 2 * trees.norm(slopes) / jnp.where(x_norm > 0, x_norm, 1)
+    off_floor = 2 * slope / jnp.where(x_norm > 0, x_norm, 1)
     curved = shares > _RESOLVED * eps + off_floor
-    singular = jnp.all(~soft | (abs(slopes) <= jnp.where(curved, rounding / 64, rounding)))
-    level = jnp.all(resolved | (abs(slopes) <= rounding))
+    singular, level, explained = jnp.stack(
+        [
+            ~soft | (abs(slopes) <= jnp.where(curved, rounding / 64, rounding)),
+            resolved | (abs(slopes) <= rounding),
+            ~is_empty | (vector == 0),
+        ]
+    ).all(axis=1)
     doubtful = ~singular & ~resolved[0] & ~(level & is_harmless)
     steps = jnp.where(jnp.where(singular, ~soft, resolved), slopes / curvatures, 0)
-    saddle = _is_negative(curvatures[0] / abs(curvatures).max(), eps)
+    saddle = _is_negative(curvatures[0] / jnp.maximum(curvatures[-1], -curvatures[0]), eps)
     saddle |= finished & jnp.any(is_empty[None, :] & (hessian != 0))
-    complete = finished & ~saddle & (~doubtful | (soft.sum() == 1))
-    complete &= jnp.all((vector == 0) | ~is_empty)
+    complete = finished & explained & ~saddle & (~doubtful | ~jnp.any(soft[1:2]))
     solution = jnp.where(is_empty, 0, trees.matmul(modes, steps) / scales)
     unresolved = jnp.where(doubtful, modes[:, 0] / scales, 0)
     return Correction(unravel(solution), complete, saddle, vector, scaling, unresolved, soft[0])
@@ -81,8 +85,8 @@ def _beyond(radius: Scalar, grad: Array) -> Witness:
     """g·v = δ·Hv bounds δ from below, so most points that are far off cost a single product."""
 
     def shows(v: Array, product: Array) -> Array:
-        length = trees.norm(product)
-        return (length > 0) & (abs(jnp.sum(grad * v)) > radius * length)
+        slope, length = jnp.stack([grad * v, abs(product)]).sum(axis=1)
+        return (length > 0) & (abs(slope) > radius * length)
 
     return shows
 

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxgd import checks, penalties, sets, trees
 from jaxgd.methods import secants
@@ -106,10 +106,9 @@ class LBFGS(Method):
             open_pull = trees.flat(box.stationarity(x, local.grad))
         else:
             open_pull = pull
-        first = _first_guess(x, open_pull, oracle, state.restart)
-        # Where the function is all but flat its curvature may be what misled the last search.
-        own = jnp.where((flat == 0) | (open_pull == 0), jnp.inf, abs(flat / open_pull))
-        first = jnp.where(state.patience.steps > 0, jnp.minimum(first, own), first)
+        first = lax.cond(
+            state.restart, lambda: _first_guess(x, open_pull, oracle, state), lambda: flat
+        )
         memory = state.secants.updated(s, y).restarted(first, state.restart)
         if isinstance(box, sets.Box):
             landed = box(unravel(flat - memory.guess * pull))
@@ -122,8 +121,7 @@ class LBFGS(Method):
         limit = jnp.where(state.restart & (flat != 0), abs(flat), jnp.inf)
         direction = jnp.clip(direction, -limit, limit)
         # An entry whose step rounds away must not count towards the slope.
-        moving = flat - direction != flat
-        direction = jnp.where(moving | ~jnp.any(moving), direction, 0)
+        direction = jnp.where(flat - direction == flat, 0, direction)
 
         ray = Ray(x, unravel(direction), local, demand=1e-4)
         choice = sizes.choose(ray, sizes.init(x) if sizes.adaptive else state.step_size)
@@ -144,17 +142,23 @@ class LBFGS(Method):
         return step
 
 
-def _first_guess(x: Params, grad: Array, oracle: Oracle, due: Array) -> Array:
+def _first_guess(x: Params, grad: Array, oracle: Oracle, state: LBFGSState) -> Array:
     """A diagonal inverse Hessian in the units of x. Where there is no curvature, x sets them."""
     flat, unravel = trees.ravel_real(x)
     sizes = jnp.where(flat == 0, 1, abs(flat))
     largest = jnp.max(sizes * abs(grad))
-    blind = sizes / jnp.where(largest > 0, largest, 1) * sizes
-    if oracle.known_function is None:
-        return blind
-    hvp = partial(oracle.function.hvp, x)
-    curved = equilibrate(lambda v: trees.flat(hvp(unravel(v))), flat, due)[0].scales ** -2
-    return jnp.where((curved > 0) & (curved < jnp.inf), curved, blind)
+    guess = sizes / jnp.where(largest > 0, largest, 1) * sizes
+    if oracle.known_function is not None:
+        hvp = partial(oracle.function.hvp, x)
+        scaling, _ = equilibrate(lambda v: trees.flat(hvp(unravel(v))), flat, state.restart)
+        curved = 1 / scaling.scales / scaling.scales
+        guess = jnp.where((curved > 0) & (curved < jnp.inf), curved, guess)
+    # Where the function is all but flat, its curvature may be what misled the last search.
+    limited = (state.patience.steps > 0) & (flat != 0) & (grad != 0)
+    guess = jnp.where(limited, jnp.minimum(guess, abs(flat / grad)), guess)
+    # A search can lengthen a step only if it moves some entry.
+    pace = jnp.max(jnp.where(grad == 0, 0, abs(guess * grad / flat))) / trees.epsilon(x)
+    return guess / jnp.where((pace > 0) & (pace < 1), pace, 1)
 
 
 class _Tilted(Function):

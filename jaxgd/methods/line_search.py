@@ -229,13 +229,11 @@ class Wolfe(LineSearch):
         if not isinstance(path, Ray) or oracle.penalty or not isinstance(box, sets.Box | None):
             raise ValueError("wolfe needs a straight path or a box: use backtracking()")
         here, noise = oracle.here, value_noise(oracle)
-        eps, weights = trees.epsilon(path.x), jax.tree.map(abs, here.grad)
-
-        def weighed(v: Params) -> Array:
-            return trees.dot(weights, jax.tree.map(abs, v))
-
-        # Over a step this short f is likely a parabola, and what it changes by may all cancel.
-        short, length = eps**0.5 * weighed(path.x), weighed(path.direction)
+        eps, x, direction = trees.epsilon(path.x), trees.flat(path.x), trees.flat(path.direction)
+        # The most that a step of size 1 changes any entry, as a share of that entry.
+        pace = jnp.max(jnp.where(direction == 0, 0, abs(direction / x)))
+        weights = abs(trees.flat(here.grad))
+        extent, length = jnp.stack([weights * abs(x), weights * abs(direction)]).sum(axis=1)
 
         def slope_at(point: Params, grad: Params) -> Array:
             if isinstance(box, sets.Box):
@@ -254,12 +252,12 @@ class Wolfe(LineSearch):
             slope, rise = slope_at(point, there.grad), oracle.real(there.value - here.value)
             if box is None:
                 linear, ahead, at_bound = size * first_slope, size * slope, jnp.asarray(False)
-                is_short = size * length < short
             else:
                 linear, ahead = trees.dot(here.grad, change), trees.dot(there.grad, change)
                 at_bound = slope_at(point, here.grad) != first_slope
-                is_short = weighed(change) < short
-            # Beside a large offset a long step looks short, so a large change is first believed.
+            # Over a short step f is a parabola, and what it changes by may all cancel. But beside
+            # a large offset a long step looks short, so a large change is at first believed.
+            is_short = size * length < eps**0.5 * extent
             limit = jnp.where(bracket.trials < 3, eps**0.25 * oracle.real(abs(here.value)), jnp.inf)
             hidden = (abs(rise) <= noise) | (is_short & (abs(rise) < limit))
             rise = jnp.where(hidden, (linear + ahead) / 2, rise)
@@ -270,6 +268,7 @@ class Wolfe(LineSearch):
             ends = jnp.where(replaced[:, None], jnp.stack([size, rise, slope]), bracket.ends)
             following = _next_size(_Probe(*ends[0]), _Probe(*ends[1]), first_slope)
             going = ~found & (bracket.trials + 1 < _MAX_TRIALS)
+            going &= (ends[1, 0] - ends[0, 0]) * pace > eps
             best = trees.where(falls, there, bracket.best)
             return _Zoom(ends, best, following, bracket.trials + 1, going)
 

@@ -4,6 +4,7 @@ The Newton correction estimates the error in each entry. Every comparison is bet
 that change alike with the unit of an unknown, so no choice of units loosens the test.
 """
 
+import functools
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -50,13 +51,13 @@ def examine(run: Run, at: Iterate, due: Array, ending: Array, has_risen: Array) 
     """
     eps, function, is_convex = trees.epsilon(at.x), _smooth(run, at), run.problem.is_convex
     # While the run can go on, a correction that is long beside all of x need not be finished.
-    radius = eps ** (2 / 3) * trees.norm(at.x) + eps * trees.norm(run.start)
+    radius = trees.norm(eps ** (2 / 3) * abs(trees.flat(at.x)) + eps * abs(trees.flat(run.start)))
     found = run.correction(at, jnp.where(due, jnp.where(ending, jnp.inf, radius), -1))
-    overshoot = jnp.where(ending, 0, trees.norm(found.vector) / radius)
+    overshoot = jnp.where(ending, 0, jnp.linalg.norm(trees.flat(found.vector) / radius))
     due &= ~(overshoot > 1)
     local = _local_model(run, at, function, found, due)
 
-    error, allowed = abs(local.correction), _allowed_error(local, ending, 0)
+    error, allowed = abs(local.correction), _allowed_error(local, ending)
     is_near = due & found.complete
     is_near &= ending | jnp.all(error <= jnp.maximum(allowed, _plausible_error(local)))
     vanishes = due & ending & ~jnp.asarray(found.saddle) & _value_vanishes(local)
@@ -68,7 +69,9 @@ def examine(run: Run, at: Iterate, due: Array, ending: Array, has_risen: Array) 
         count = jnp.where(jnp.any(local.unresolved != 0), probes.FOR_SOFT_SLOPE, count)
         rounding = probes.probe_near(function, local, jnp.where(is_near | vanishes, count, 0))
 
-    allowed = _allowed_error(local, ending, rounding.value)
+    # A run that can go no further is let off with half the digits if the value cannot show more.
+    unseen = ending & (local.fall <= eps * abs(local.value) + 2 * rounding.value)
+    allowed = jnp.maximum(allowed, jnp.where(unseen, eps**0.5 * local.scaling.sizes(local.x), 0))
     accurate = found.complete & (error <= allowed)
     # A kink looks like rounding to the probes, but leaves a far larger gradient.
     stationary = jnp.all(accurate | (abs(local.grad) <= eps**0.4 * local.usual_grad))
@@ -131,13 +134,12 @@ def _local_model(
     )
 
 
-def _allowed_error(local: LocalModel, ending: Array, value_noise: Array | float) -> Array:
+def _allowed_error(local: LocalModel, ending: Array) -> Array:
     """For each entry. Its size alone will not do, since that may be all offset."""
     x, eps, travel, sizes = local.x, local.eps, local.travel, local.scaling.sizes(local.x)
-    unseen = local.fall <= eps * abs(local.value) + jnp.where(ending, 2 * value_noise, 0)
     aim = jnp.maximum(eps ** (2 / 3) * abs(x), eps**0.8 * sizes)
     aim = jnp.minimum(aim, jnp.where(travel > 0, eps**0.5 * travel, jnp.inf))
-    by_value = jnp.where(unseen, jnp.where(ending, eps**0.5 * sizes, aim), 0)
+    by_value = jnp.where(local.fall <= eps * abs(local.value), aim, 0)
     # A value that tends to zero can always fall further, so there the entries need more digits.
     by_digits = jnp.where(ending, eps**0.6, eps**0.8) * jnp.minimum(sizes, travel)
     # A solution at zero has no digits, so the start gives the scale. From far enough away every
@@ -147,7 +149,7 @@ def _allowed_error(local: LocalModel, ending: Array, value_noise: Array | float)
     near_zero = jnp.where(ending, eps**1.2, eps**1.5) * jnp.minimum(abs(x - local.start), 1)
     near_zero = jnp.where(abs(local.correction) > abs(x) / 20, near_zero, 0)
     by_start = jnp.where(at_zero, eps * jnp.minimum(travel, 1), near_zero)
-    return jnp.stack([by_value, by_digits, by_start, eps * abs(x)]).max(axis=0)
+    return functools.reduce(jnp.maximum, [by_value, by_digits, by_start, eps * abs(x)])
 
 
 def _plausible_error(local: LocalModel) -> Array:
