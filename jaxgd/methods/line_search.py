@@ -230,10 +230,9 @@ class Wolfe(LineSearch):
             raise ValueError("wolfe needs a straight path or a box: use backtracking()")
         here, noise = oracle.here, value_noise(oracle)
         eps, x, direction = trees.epsilon(path.x), trees.flat(path.x), trees.flat(path.direction)
-        # The most that a step of size 1 changes any entry, as a share of that entry.
-        pace = jnp.max(jnp.where(direction == 0, 0, abs(direction / x)))
-        weights = abs(trees.flat(here.grad))
-        extent, length = jnp.stack([weights * abs(x), weights * abs(direction)]).sum(axis=1)
+        # A step of size 1 changes no entry by more than the share `pace` of it.
+        shares, weights = jnp.where(direction == 0, 0, direction / x), trees.flat(here.grad)
+        pace, extent, length = abs(jnp.stack([shares, weights * x, weights * direction])).sum(axis=1)
 
         def slope_at(point: Params, grad: Params) -> Array:
             if isinstance(box, sets.Box):

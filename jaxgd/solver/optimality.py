@@ -162,8 +162,8 @@ def _is_rounding(local: LocalModel, rounding: Rounding, accurate: Array) -> Arra
     """Whether the gradient is no more than the rounding of x and of the function explain."""
     eps, scaling = local.eps, local.scaling
     noisy = abs(local.grad) <= _NOISE_MARGIN * rounding.grad + eps * scaling.terms
-    slope_noise = rounding.slope + jnp.sum((eps * local.x * scaling.scales) ** 2)
-    return jnp.all(accurate | noisy) & (2 * local.fall <= _NOISE_MARGIN * slope_noise)
+    slope_noise = _NOISE_MARGIN * rounding.slope + jnp.sum((eps * local.x * scaling.scales) ** 2)
+    return jnp.all(accurate | noisy) & (2 * local.fall <= slope_noise)
 
 
 def _value_vanishes(local: LocalModel) -> Array:
