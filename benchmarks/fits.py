@@ -69,7 +69,10 @@ def _race(folder: Path, name: str, precision: str, compiled: bool) -> list[Any]:
     ours, theirs = (jax.jit(ours), jax.jit(theirs)) if compiled else (ours, eqx.filter_jit(theirs))
     tolerances = 10.0 ** -np.arange(2, 15 if precision == "float64" else 8)
     return [
-        [_time(ours, start, data, certified, [0]), _time(theirs, start, data, certified, tolerances)]
+        [
+            _time(ours, start, data, certified, [0]),
+            _time(theirs, start, data, certified, tolerances),
+        ]
         for start in starts
     ]
 

@@ -230,17 +230,23 @@ class Wolfe(LineSearch):
             raise ValueError("wolfe needs a straight path or a box: use backtracking()")
         here, noise = oracle.here, value_noise(oracle)
         eps, x, direction = trees.epsilon(path.x), trees.flat(path.x), trees.flat(path.direction)
-        # A step of size 1 changes no entry by more than the share `pace` of it.
-        shares, weights = jnp.where(direction == 0, 0, direction / x), trees.flat(here.grad)
-        pace, extent, length = abs(jnp.stack([shares, weights * x, weights * direction])).sum(axis=1)
+
+        def open_part(point: Params, grad: Params) -> Params:
+            if not isinstance(box, sets.Box):
+                return grad
+            blocked = box.blocked(point, path.direction)
+            return jax.tree.map(jnp.where, blocked, optax.tree.zeros_like(grad), grad)
 
         def slope_at(point: Params, grad: Params) -> Array:
-            if isinstance(box, sets.Box):
-                blocked = box.blocked(point, path.direction)
-                grad = jax.tree.map(jnp.where, blocked, optax.tree.zeros_like(grad), grad)
-            return -trees.dot(grad, path.direction)
+            return -trees.dot(open_part(point, grad), path.direction)
 
-        first_slope = slope_at(path.x, here.grad)
+        # A step of size 1 changes no entry by more than the share `pace` of it.
+        shares, grad = (
+            jnp.where(direction == 0, 0, direction / x),
+            trees.flat(open_part(path.x, here.grad)),
+        )
+        terms = [-grad * direction, abs(shares), abs(grad * x), abs(grad * direction)]
+        first_slope, pace, extent, length = jnp.stack(terms).sum(axis=1)
         curvature = jnp.asarray(self.curvature, state.dtype)
         flat, demand = -curvature * first_slope, jnp.minimum(_DECREASE, curvature / 2)
 
@@ -253,7 +259,7 @@ class Wolfe(LineSearch):
                 linear, ahead, at_bound = size * first_slope, size * slope, jnp.asarray(False)
             else:
                 linear, ahead = trees.dot(here.grad, change), trees.dot(there.grad, change)
-                at_bound = slope_at(point, here.grad) != first_slope
+                at_bound = jnp.any(trees.flat(open_part(point, here.grad)) != grad)
             # Over a short step f is a parabola, and what it changes by may all cancel. But beside
             # a large offset a long step looks short, so a large change is at first believed.
             is_short = size * length < eps**0.5 * extent
