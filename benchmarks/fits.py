@@ -39,7 +39,7 @@ def _ours(residual: Any, start: Any, data: Any, tol: Any) -> Any:
 def _theirs(residual: Any, start: Any, data: Any, tol: Any) -> Any:
     solver = optimistix.LevenbergMarquardt(tol, tol * 1e-6)
     found = optimistix.least_squares(residual, solver, start, data, max_steps=10_000, throw=False)
-    return found.value, None
+    return found.value, Status.CONVERGED.value  # its own verdict is not held against it
 
 
 def _warm(call: Callable[[], Any]) -> float:
@@ -55,9 +55,8 @@ def _time(fit: Any, start: Any, data: Any, certified: Any, tolerances: Any) -> t
     for tol in jax.device_put(list(np.array(tolerances, precision))):
         seconds, (x, status) = timed(partial(fit, start, data, tol))
         first = first or seconds
-        if nist.digits(x, certified) >= DIGITS[precision]:
-            if status is None or status == Status.CONVERGED:
-                return first, _warm(partial(fit, start, data, tol))
+        if nist.digits(x, certified) >= DIGITS[precision] and status == Status.CONVERGED:
+            return first, _warm(partial(fit, start, data, tol))
     return first, np.nan
 
 

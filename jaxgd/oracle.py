@@ -170,12 +170,15 @@ def diagonal_of(linear: Callable[[Params], Params], x: Params) -> Params:
 
 def downhill_solve(hessian: Array, grad: Array, blind: Array) -> Array:
     """|H|⁻¹·grad, after scaling H so that units cannot pass for flatness."""
-    rows = jnp.max(jnp.abs(hessian), axis=1)
-    sizes = jnp.maximum(jnp.abs(jnp.diag(hessian)), trees.epsilon(grad) ** 0.5 * rows)
+    entries, eps = jnp.abs(hessian), trees.epsilon(grad)
+    rows, sizes = entries.max(axis=1), jnp.diag(entries)
+    # In an indefinite matrix a diagonal entry may be too small to say anything of the unit.
+    outweighed = eps**0.25 * entries > jnp.outer(jnp.sqrt(sizes), jnp.sqrt(sizes))
+    sizes = jnp.where(outweighed.any(axis=1), jnp.maximum(sizes, eps**0.5 * rows), sizes)
     scales = jnp.where(rows > 0, sizes, jnp.where(rows.max() > 0, rows.max(), 1 / blind)) ** -0.5
     eigenvalues, vectors = jnp.linalg.eigh(scales[:, None] * hessian * scales[None, :])
     curvature, top = jnp.abs(eigenvalues), jnp.maximum(jnp.abs(eigenvalues).max(), 1)
-    curvature = jnp.where(curvature > 16 * trees.epsilon(grad) * top, curvature, top)
+    curvature = jnp.where(curvature > 16 * eps * top, curvature, top)
     along = jnp.sum(vectors * (scales * grad)[:, None], axis=0) / curvature
     return scales * jnp.sum(vectors * along[None, :], axis=1)
 

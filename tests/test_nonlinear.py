@@ -97,6 +97,14 @@ def test_large_residuals_and_singular_jacobians(name):
     assert mgh.is_solved(name, 2 * solution.value)
 
 
+@slow
+@pytest.mark.parametrize("start", [[0, 0], [1e-12, 1e-20]])
+def test_a_tiny_start_sets_no_scale(float32, start):
+    solution = solve(nonlinear_least_squares(mgh.rosenbrock, start))
+    assert solution.status == Status.CONVERGED
+    assert_allclose(solution.x, 1, rtol=1e-4)
+
+
 def test_what_would_be_wrong_is_refused():
     with pytest.raises(TypeError, match="needs the residuals"):
         solve(jnp.square, levenberg_marquardt(), x0=1.0)

@@ -51,6 +51,15 @@ def test_each_entry_is_judged_on_its_own_scale(float32, centres, units, start):
     assert_allclose(converged(solve(problem)), centres, rtol=1e-6)
 
 
+@slow
+@pytest.mark.parametrize(("size", "as_function"), [(5, False), (100, False), (100, True)])
+def test_a_quadratic_in_any_units(float32, size, as_function):
+    units = 10 ** np.random.default_rng(0).uniform(-8, 8, size)
+    A = reference.spd_matrix(np.geomspace(1e-2, 1, size)) / np.outer(units, units)
+    problem = jaxgd.quadratic(jnp.asarray(A).dot if as_function else A, A @ units)
+    assert_allclose(converged(solve(problem)), units, rtol=2e-4)
+
+
 def peak_misfit(p, t, y):
     return jnp.sum((p[0] * jnp.exp(-(((t - p[1]) / p[2]) ** 2) / 2) + p[3] - y) ** 2)
 
@@ -122,6 +131,12 @@ def test_level_ground_is_a_minimum_only_if_the_function_is_convex(float32, y0):
         solution = solve(jaxgd.objective(one_sided, [0, y0], (jnp.int32(kind),)))
         found_the_well = kind == 3 and abs(solution.x[1]) < 1e-3
         assert (solution.status == Status.CONVERGED) == (kind == 0 or found_the_well), kind
+
+
+@slow
+def test_a_function_that_only_fades_has_no_minimum(float32):
+    assert solve(lambda x: 1 + jnp.exp(-x), x0=0.0).status == Status.STALLED
+    assert solve(lambda x: jax.nn.relu(x) ** 2, x0=1.0).status == Status.CONVERGED
 
 
 @slow

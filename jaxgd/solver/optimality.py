@@ -193,9 +193,12 @@ def _level_ground(
     rests = jnp.all(stationary | idle | empty)
     far = probes.probe_far(function, local, empty | idle, grown, wanted)
 
-    is_bounded = far.is_strict | (far.looks_convex & jnp.any(travel > 0))
+    # A function that is level in every unknown may only have faded, unless the run took it to 0.
+    is_anchored = ~jnp.all(empty | idle) | ((local.value == 0) & jnp.any(travel > 0))
+    is_convex = far.looks_convex & is_anchored
+    is_bounded = far.is_strict | is_convex
     plateau = far.goes_on | (jnp.any(empty) & far.matters & ~is_bounded)
     plateau |= jnp.any(idle) & rests & (~far.looks_convex | far.has_flattened) & ~far.is_strict
     left = jnp.sum(jnp.where(idle, abs(local.grad) * sizes, 0))
-    at_infimum = jnp.any(idle) & rests & far.has_flattened & far.looks_convex
+    at_infimum = jnp.any(idle) & rests & far.has_flattened & is_convex
     return plateau, at_infimum & (left <= eps**0.5 * abs(local.value))
