@@ -66,9 +66,15 @@ class RegressionRun(Run):
         return change.original_gradient(grad, units.means) / units.scales
 
     def correction(self, at: Iterate, radius: Array) -> Correction:
-        """The faint coefficients are left to `_with_faint_settled`."""
-        found = super().correction(at, radius)
-        return found._replace(vector=jnp.where(self.problem.change.faint, 0, found.vector))
+        """The faint coefficients are left to `_with_faint_settled`.
+
+        The level is often zero at the minimiser, where it has the rounding of the residuals.
+        """
+        found, change = super().correction(at, radius), self.problem.change
+        misfit = jnp.sqrt(2 * abs(self.value(at)))
+        rounding = 4 * trees.epsilon(at.x) * (trees.max_abs(at.x) + misfit)
+        is_settled = change.faint | (change.pivot & (abs(found.vector) <= rounding))
+        return found._replace(vector=jnp.where(is_settled, 0, found.vector))
 
     def metric(self, name: str, at: Iterate) -> Any:
         w, (_, units, minimiser, _) = self.problem.reported(at.x), self.problem.original
