@@ -4,7 +4,7 @@ import enum
 
 
 class Status(enum.IntEnum):
-    """Why a run stopped. `CONVERGED`, `DIVERGED` and `NON_FINITE` are exact to the step."""
+    """Why a run stopped."""
 
     CONVERGED = 0
     """The convergence test was met, with the value no higher than at the start."""

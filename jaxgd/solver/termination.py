@@ -1,7 +1,7 @@
 """What ends a run.
 
 A `Termination` has two parts. Its cheap check looks at every step, and errs only towards alarm.
-Its review gives the exact verdict wherever there was an alarm. So statuses are exact to the step.
+Its review gives the exact verdict wherever there was an alarm, so no threshold is passed unseen.
 """
 
 import functools
