@@ -15,6 +15,7 @@ from jax.flatten_util import ravel_pytree
 
 from jaxgd import checks, trees
 from jaxgd.oracle import Function
+from jaxgd.scaling import WIDE, equilibrate
 from jaxgd.trees import Params
 
 
@@ -51,6 +52,19 @@ class Jacobi(Preconditioner):
 
     def apply(self, fitted: Params, grad: Params) -> Params:
         return optax.tree.mul(fitted, grad)
+
+
+class Equilibrated(Jacobi):
+    """Jacobi's from a dozen products, where the diagonal itself would take one for each entry."""
+
+    def fit(self, x: Params, function: Callable[[], Function]) -> Params:
+        flat, unravel = trees.ravel_real(x)
+        scaling, _ = equilibrate(
+            lambda v: trees.flat(function().hvp(x, unravel(v))), flat, jnp.asarray(True)
+        )
+        inverse = scaling.divisors**-2
+        # The estimate is rough, and would spoil the spectrum of a matrix that needs none.
+        return unravel(jnp.where(inverse.max() > WIDE * inverse.min(), inverse, 1))
 
 
 class _Diagonal(Preconditioner):

@@ -10,6 +10,8 @@ from jax import Array, lax
 Linear = Callable[[Array], Array]
 Witness = Callable[[Array, Array], Array]
 
+WIDE = 1e3
+"""Curvatures that differ by more than this are taken to come from the units of the unknowns."""
 _HALVINGS = 6  # each halves the error in the logarithm of a scale
 _AVERAGED = 4
 _PRODUCTS = _HALVINGS + _AVERAGED + 2  # the last two size |H||x|; one alone may cancel in some row

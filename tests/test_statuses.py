@@ -60,6 +60,16 @@ def test_a_quadratic_in_any_units(float32, size, as_function):
     assert_allclose(converged(solve(problem)), units, rtol=2e-4)
 
 
+@slow
+@pytest.mark.parametrize("unit", [1e-8, 1, 1e8])
+def test_a_zero_entry_that_only_rounding_couples_to_the_others(float32, unit):
+    X = np.linalg.qr(np.random.default_rng(0).normal(size=(30, 3)))[0] / unit
+    answer = unit * np.array([1.3, 0, -0.7])
+    plain = jaxgd.objective(lambda w, X, y: jnp.sum((X @ w - y) ** 2), [0, 0, 0], (X, X @ answer))
+    for problem in (plain, jaxgd.linear_system(X, X @ answer)):
+        assert_allclose(converged(solve(problem)), answer, atol=1e-6 * unit)
+
+
 def peak_misfit(p, t, y):
     return jnp.sum((p[0] * jnp.exp(-(((t - p[1]) / p[2]) ** 2) / 2) + p[3] - y) ** 2)
 

@@ -15,12 +15,11 @@ import numpy as np
 from jax import Array, lax
 
 from jaxgd import trees
+from jaxgd.scaling import WIDE
 from jaxgd.trees import matmul
 
 _SHORT = 32
 """Rows up to this length are handled entry by entry, which XLA fuses, and batches well."""
-_WIDE = 1e3
-"""Curvatures that differ by more than this are taken to come from the units of the unknowns."""
 
 
 def _along(rows: Array, v: Array) -> Array:
@@ -65,7 +64,7 @@ class Secants(NamedTuple):
     def restarted(self, diagonal: Array, due: Array) -> "Secants":
         """With no pairs and this first guess, if `due`."""
         least = diagonal.min()
-        advantage = jnp.where(diagonal.max() > _WIDE * least, 3, 0).astype(least.dtype)
+        advantage = jnp.where(diagonal.max() > WIDE * least, 3, 0).astype(least.dtype)
         new: dict[str, Any] = {"inverse": 0, "pairs": 0, "multiple": least, "advantage": advantage}
         new |= {"diagonal": diagonal, "first": diagonal}
         return self._replace(**{k: jnp.where(due, v, getattr(self, k)) for k, v in new.items()})

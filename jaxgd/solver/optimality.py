@@ -60,7 +60,8 @@ def examine(run: Run, at: Iterate, due: Array, ending: Array, has_risen: Array) 
     error, allowed = abs(local.correction), _allowed_error(local, ending)
     is_near = due & found.complete
     is_near &= ending | jnp.all(error <= jnp.maximum(allowed, _plausible_error(local)))
-    vanishes = due & ending & ~jnp.asarray(found.saddle) & _value_vanishes(local)
+    has_failed = False if at.failed is None else at.failed
+    vanishes = due & ending & ~jnp.asarray(found.saddle) & _value_vanishes(local, has_failed)
     if is_convex:
         rounding = probes.usual_rounding(local)
     else:
@@ -166,10 +167,13 @@ def _is_rounding(local: LocalModel, rounding: Rounding, accurate: Array) -> Arra
     return jnp.all(accurate | noisy) & (2 * local.fall <= slope_noise)
 
 
-def _value_vanishes(local: LocalModel) -> Array:
+def _value_vanishes(local: LocalModel, has_failed: Array | bool) -> Array:
     """Whether value and gradient are those of a sum of squares that is zero but for rounding."""
-    sizes = jnp.maximum(local.scaling.sizes(local.x), jnp.minimum(local.travel, 1))
     scales = local.scaling.scales
+    # Rounding may reach an entry that the Hessian does not couple. A failed search vouches for it.
+    others = jnp.where(has_failed, jnp.max(abs(local.x) * scales) / local.scaling.divisors, 0)
+    sizes = jnp.minimum(local.travel, jnp.maximum(others, 1))
+    sizes = jnp.maximum(local.scaling.sizes(local.x), sizes)
     small = (local.spread <= 4 * local.eps * sizes) | (scales == 0)
     return jnp.all(small & (abs(local.grad) <= 2 * scales * local.spread * scales))
 

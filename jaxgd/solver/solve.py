@@ -19,7 +19,7 @@ from jaxgd.methods.newton import LaggedNewton, Newton
 from jaxgd.methods.optax_bridge import as_method
 from jaxgd.oracle import MAX_FACTORED_DIM
 from jaxgd.penalties import Penalty
-from jaxgd.preconditioners import Jacobi
+from jaxgd.preconditioners import Equilibrated, Jacobi
 from jaxgd.problems.base import Problem
 from jaxgd.problems.least_squares import LeastSquares
 from jaxgd.problems.logistic import Logistic
@@ -42,6 +42,7 @@ from jaxgd.trees import Params, Scalar
 # Methods are immutable, and building one takes longer than a small solve.
 _LBFGS, _FISTA, _NEWTON, _CG = LBFGS(), Fista(), Newton(), ConjugateGradients()
 _JACOBI_CG, _LAGGED_NEWTON = Preconditioned(_CG, Jacobi()), LaggedNewton()
+_EQUILIBRATED_CG = Preconditioned(_CG, Equilibrated())
 _MARQUARDT = LevenbergMarquardt()
 
 
@@ -59,7 +60,7 @@ def default_method(problem: Problem, restriction: object = None) -> Method:
         return _LAGGED_NEWTON if ridged else _NEWTON
     if isinstance(problem, Quadratic):
         if isinstance(problem.matrix, Operator):
-            return _CG
+            return _EQUILIBRATED_CG
         if not problem.is_diagonal and problem.x0.size > MAX_FACTORED_DIM:
             return _JACOBI_CG
     return _NEWTON if isinstance(problem, VectorProblem) else _LBFGS
