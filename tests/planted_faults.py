@@ -124,8 +124,8 @@ def draw(seed):
         "sign of the step": Fault(step_size=-1.0),
         "sign of the momentum": Fault(momentum=-1.0),
         "stale gradient": Fault(stale=1.0),
-        "clipped norm": Fault(norm_clip=np.linalg.norm(gradient) * rng.uniform(0.05, 1.2)),
-        "clipped entries": Fault(entry_clip=abs(gradient).max() * rng.uniform(0.05, 1.2)),
+        "clipped norm": Fault(norm_clip=np.linalg.norm(gradient) * rng.uniform(0.05, 1)),
+        "clipped entries": Fault(entry_clip=abs(gradient).max() * rng.uniform(0.05, 1)),
     }
     options = [
         {},
@@ -168,14 +168,18 @@ def replay(case, dtype, faults):
 def change_the_path(case, steps):
     """For each fault, whether it does so beyond rounding before its run ends."""
     faults, rounding = list(case.faults.values()), 0
-    changed = np.zeros(len(faults), bool)
+    changed, (_, beta, looks_ahead, _) = np.zeros(len(faults), bool), case.settings
+    # A fault in a term that the method lacks is not worth waiting for.
+    idle = [
+        (f.momentum != 1 and not beta) or (f.lookahead != 1 and not looks_ahead) for f in faults
+    ]
     paths = replay(case, np.longdouble, faults), replay(case, case.dtype, faults[:1])
     for step, (exact, rounded) in enumerate(zip(*paths, strict=True), 1):
         least = np.finfo(case.dtype).eps * np.linalg.norm(exact[0])
         rounding = max(rounding, least, np.linalg.norm(rounded[0] - exact[0]))
         apart = np.linalg.norm(exact - exact[0], axis=1)
         changed |= (step <= steps) & (apart > BEYOND_ROUNDING * rounding)
-        if (changed | (step >= steps))[1:].all():
+        if (changed | idle | (step >= steps))[1:].all():
             return changed
     raise AssertionError
 
