@@ -28,6 +28,7 @@ class Correction(NamedTuple):
         unresolved: a flat direction whose curvature is lost in rounding, or zero. The vector is
             complete only if the slope along it is rounding too.
         is_soft: H has a direction whose curvature is near its rounding.
+        is_singular: the vector leaves such a direction out.
     """
 
     vector: Params
@@ -37,6 +38,7 @@ class Correction(NamedTuple):
     scaling: Scaling | None = None
     unresolved: Array | None = None
     is_soft: Any = False
+    is_singular: Any = False
 
 
 def newton_correction(
@@ -78,7 +80,8 @@ def newton_correction(
     complete = finished & explained & ~saddle & (~doubtful | ~jnp.any(soft[1:2]))
     solution = jnp.where(is_empty, 0, trees.matmul(modes, steps) / scales)
     unresolved = jnp.where(doubtful, modes[:, 0] / scales, 0)
-    return Correction(unravel(solution), complete, saddle, vector, scaling, unresolved, soft[0])
+    kind = soft[0], soft[0] & (singular | ~resolved[0])
+    return Correction(unravel(solution), complete, saddle, vector, scaling, unresolved, *kind)
 
 
 def _beyond(radius: Scalar, grad: Array) -> Witness:
@@ -211,7 +214,7 @@ def conjugate_gradients(
     best = last.best[0] + jnp.where(rtol > 0, 0, last.best[1])
     solution = jnp.where(last.complete, best, last.solution) * unit / scales
     return Correction(
-        unravel(solution), last.complete, last.saddle, vector, scaling, is_soft=last.softened
+        unravel(solution), last.complete, last.saddle, vector, scaling, None, *[last.softened] * 2
     )
 
 

@@ -72,7 +72,7 @@ def _value_and_grad(fn: Callable[[Params], Array], x: Params) -> Evaluation:
     return Evaluation(value, optax.tree.conj(grad))
 
 
-def _central_difference(fn: Callable[[Params], Params], x: Params, v: Params) -> Params:
+def central_difference(fn: Callable[[Params], Params], x: Params, v: Params) -> Params:
     """Over a step that changes no entry by more than ∛ε of its size, or of the others' if tiny."""
     sizes, lengths, share = abs(trees.flat(x)), abs(trees.flat(v)), trees.epsilon(x) ** (1 / 3)
     sizes = jnp.maximum(sizes, share * jnp.where(sizes.max() > 0, sizes.max(), 1))
@@ -116,7 +116,7 @@ class Function(eqx.Module):
         try:
             return _value_and_grad(lambda y: trees.dot(self.evaluate(y).grad, v), x).grad
         except (ValueError, NotImplementedError):
-            return _central_difference(lambda y: self.evaluate(y).grad, x, v)
+            return central_difference(lambda y: self.evaluate(y).grad, x, v)
 
     def correction(self, x: Params, grad: Params, radius: Scalar = jnp.inf) -> Correction:
         """The Newton correction ∇²f(x)⁻¹·grad, which estimates x − x*.

@@ -202,6 +202,25 @@ def test_every_false_status_is_caught(status, options):
         assert_contraction(runs.assign(status=xr.full_like(runs.status, status)))
 
 
+@pytest.mark.slow
+def test_slow_runs_in_single_precision_are_checked_too(float32):
+    grid = {"kappa": [10.0, 100.0], "step_size": [0.001, 0.019, 0.3]}
+    runs = jaxgd.sweep(lambda kappa: conditioned_quadratic(kappa, seed=0), gd, grid, tol=1e-4)
+    assert assert_contraction(runs).checked == 6
+    with pytest.raises(AssertionError, match="not CONVERGED, although"):
+        assert_contraction(runs.assign(status=xr.full_like(runs.status, Status.STALLED)))
+    with pytest.raises(AssertionError, match=": rate"):
+        assert_contraction(runs.assign(rate=runs.rate / 2))
+
+
+@pytest.mark.slow
+def test_a_double_root_leaves_no_room_below_it(float32):
+    run = jaxgd.solve(conditioned_quadratic(1e6), jaxgd.tuned(heavy_ball, 1e-6, 1), tol=1e-5)
+    assert assert_contraction(run, expected=999 / 1001).checked == 1
+    with pytest.raises(AssertionError, match="above at_most"):
+        assert_contraction(run, at_most=0.997)
+
+
 def test_a_false_status_of_a_single_run_is_caught():
     run = jaxgd.solve(
         conditioned_quadratic(50, 6, seed=0), heavy_ball(1, 0.8), tol=1e-6, max_steps=20

@@ -105,6 +105,22 @@ def test_a_tiny_start_sets_no_scale(float32, start):
     assert_allclose(solution.x, 1, rtol=1e-4)
 
 
+@slow
+def test_residuals_from_a_callback():
+    @jax.custom_vjp
+    def outside(b):
+        return jax.pure_callback(lambda b: decay(np.asarray(b), Y, np), Y, b)
+
+    def pull(b, w):
+        fall = np.exp(-float(b[1]) * T)
+        return np.array([fall, -float(b[0]) * T * fall]) @ np.asarray(w)
+
+    outside.defvjp(lambda b: (outside(b), b), lambda b, w: (jax.pure_callback(pull, b, b, w),))
+    solution = solve(nonlinear_least_squares(outside, [1, 0.1]))
+    assert solution.status == Status.CONVERGED
+    assert_allclose(solution.x, scipy_fit(Y).x, rtol=1e-8)
+
+
 def test_what_would_be_wrong_is_refused():
     with pytest.raises(TypeError, match="needs the residuals"):
         solve(jnp.square, levenberg_marquardt(), x0=1.0)

@@ -104,6 +104,21 @@ def test_a_first_step_does_not_leap_onto_a_plateau(float32):
 
 
 @slow
+@pytest.mark.parametrize("build", [jaxgd.objective, jaxgd.nonlinear_least_squares])
+@pytest.mark.parametrize("span", [4e5, 4e-6])
+def test_a_start_in_the_wrong_units_is_solved_or_not_converged(float32, build, span):
+    def residual(p, t, y):
+        misfit = p[0] * jnp.exp(-t / p[1]) + p[2] - y
+        return jnp.sum(misfit**2) if build is jaxgd.objective else misfit
+
+    t = np.linspace(0, span, 50)
+    solution = solve(build(residual, [1, 1, 1], (t, 3 * np.exp(-4 * t / span) + 0.5)))
+    assert solution.status != Status.CONVERGED or np.allclose(
+        solution.x, [3, span / 4, 0.5], 1e-3, 0
+    )
+
+
+@slow
 def test_a_likelihood_of_large_numbers(float32):
     prices = np.random.default_rng(0).normal(2e5, 3e4, 200)
 
@@ -238,6 +253,21 @@ def test_leaving_a_fitted_point_is_not_divergence(optimizer):
     assert_allclose(solution.x, fitted, atol=0.5)
 
 
+@slow
+def test_divergence_does_not_depend_on_the_unit():
+    def run(unit):
+        return solve(lambda x: (x / unit) ** 2, gd(1.05 * unit**2), x0=unit, steps=200)
+
+    for unit in (1.0, 1e-9, 1e9):
+        assert (run(unit).status, run(unit).steps) == (Status.DIVERGED, int(6 / np.log10(1.1)) + 1)
+
+
+@slow
+def test_an_inflection_is_not_a_minimum(float32):
+    solution = solve(lambda p: (p[0] - 1) ** 3 + p[1] ** 2 + 1, x0=[1.5, 1])
+    assert solution.status != Status.CONVERGED
+
+
 def test_a_schedule_may_undo_its_growth():
     roots = 0.505 - 0.495 * np.cos(np.pi * (np.arange(32) + 0.5) / 32)
 
@@ -262,6 +292,8 @@ def test_entropy_on_the_simplex(method):
 
     solution = solve(loss, method, x0=np.full(4, 0.25), constraint=sets.simplex())
     assert_allclose(converged(solution), scipy.special.softmax(-c), rtol=1e-7)
+    at_a_vertex = solve(loss, method, x0=np.eye(4)[0], constraint=sets.simplex())
+    assert at_a_vertex.status == Status.NON_FINITE
 
 
 @slow

@@ -6,10 +6,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.custom_batching import sequential_vmap
 
 from jaxgd import trees
 from jaxgd.krylov import Correction, conjugate_gradients
-from jaxgd.oracle import MAX_FACTORED_DIM, GaussNewton
+from jaxgd.oracle import MAX_FACTORED_DIM, GaussNewton, central_difference
 from jaxgd.problems.base import Problem
 from jaxgd.problems.objective import checked_parts
 from jaxgd.problems.pytree import Objective, as_point
@@ -44,7 +45,11 @@ class NonlinearLeastSquares(Objective):
             return self.residuals(unravel(jnp.where(free, v, flat))).astype(flat.dtype)
 
         residuals, pull = jax.vjp(of_free, flat)
-        push = jax.vjp(pull, residuals)[1]
+        try:
+            push = jax.vjp(pull, residuals)[1]
+        except (ValueError, NotImplementedError):  # as for `hvp`
+            times = sequential_vmap(lambda v: central_difference(of_free, flat, v))
+            return residuals, times, lambda w: pull(w)[0]
         return residuals, lambda v: push((v,))[0], lambda w: pull(w)[0]
 
     def gauss_newton(self, x: Params, free: Array) -> GaussNewton:
@@ -91,6 +96,7 @@ class NonlinearLeastSquares(Objective):
         return newton._replace(
             vector=trees.where(usable, unravel(vector), newton.vector),
             complete=usable | newton.complete,
+            is_singular=newton.is_singular & ~usable,
             unresolved=jax.tree.map(lambda v: jnp.where(usable, 0, v), newton.unresolved),
         )
 

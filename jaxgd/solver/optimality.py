@@ -22,7 +22,8 @@ from jaxgd.status import Cause
 _DOUBTFUL = 5e-3
 """An entry that rounding leaves in doubt by more than this share of its size is not converged."""
 _NOISE_MARGIN = 4
-_GROWN = 30  # times its start; beside a singular Hessian, such an entry may be bound for infinity
+# Beside a singular Hessian, an entry so many times its start may be, or is, bound for infinity.
+_GROWN, _RUNAWAY = 10, 1e6
 
 
 class Optimality(NamedTuple):
@@ -87,9 +88,11 @@ def examine(run: Run, at: Iterate, due: Array, ending: Array, has_risen: Array) 
         is_minimiser = (is_minimiser & ~plateau & ~rounding.fades) | at_infimum
         is_flat = plateau | (rounding.fades & stationary)
 
+    # At a saddle at zero, no size of x is left to hold the gradient against.
+    is_level = jnp.all(abs(local.grad) <= eps**0.5 * local.travel * local.scaling.scales**2)
     causes = {
         Cause.FLAT: is_flat,
-        Cause.SADDLE: found.saddle & stationary,
+        Cause.SADDLE: found.saddle & (stationary | is_level),
         Cause.ROUNDING: at_floor | (stationary & ~found.complete),
     }
     cause = jnp.select(list(causes.values()), [*map(np.int32, causes)], np.int32(0))
@@ -193,7 +196,7 @@ def _level_ground(
     # Over its whole size, such an entry changes the value by next to nothing.
     effect = sizes * (abs(function.grad) + local.scaling.scales**2 * sizes)
     idle = ~accurate & (sizes > 0) & (effect <= eps**0.5 * abs(local.value))
-    grown = (abs(x) > _GROWN * abs(local.start)) & (local.start != 0) & found.is_soft
+    grown = (abs(x) > _GROWN * abs(local.start)) & (local.start != 0) & found.is_singular
     rests = jnp.all(stationary | idle | empty)
     far = probes.probe_far(function, local, empty | idle, grown, wanted)
 
@@ -201,8 +204,9 @@ def _level_ground(
     is_anchored = ~jnp.all(empty | idle) | ((local.value == 0) & jnp.any(travel > 0))
     is_convex = far.looks_convex & is_anchored
     is_bounded = far.is_strict | is_convex
-    plateau = far.goes_on | (jnp.any(empty) & far.matters & ~is_bounded)
+    runs_away = far.goes_on | jnp.any(grown & (abs(x) > _RUNAWAY * abs(local.start)))
+    plateau = runs_away | (jnp.any(empty) & far.matters & ~is_bounded)
     plateau |= jnp.any(idle) & rests & (~far.looks_convex | far.has_flattened) & ~far.is_strict
     left = jnp.sum(jnp.where(idle, abs(local.grad) * sizes, 0))
-    at_infimum = jnp.any(idle) & rests & far.has_flattened & is_convex
+    at_infimum = jnp.any(idle) & rests & far.has_flattened & is_convex & ~runs_away
     return plateau, at_infimum & (left <= eps**0.5 * abs(local.value))

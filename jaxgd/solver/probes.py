@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from jaxgd.scaling import Scaling, scatter
@@ -17,11 +16,10 @@ _STRIDES, _JITTERS = (0, 16, 1, -1, 2, -2), 6
 FOR_FADING, FOR_ROUNDING, FOR_SOFT_SLOPE = 2, len(_STRIDES), len(_STRIDES) + _JITTERS
 """How many near probes it takes to show each thing."""
 
-# Far probes move entries by multiples of their size: first a little, then by draws from this list.
-# Many are zero, since a lost peak shows only if its width alone grows.
-_NUDGE, _LEAPS = 1e-2, (0, 0, 0, 0, -0.9, -1, -2, 1, 1e3, -1e3, 1e9, 1e9)
+# Far probes nudge entries by this share of their size, and then scale them by random powers of ten.
+_NUDGE, _DECADES = 1e-2, 10
 _TO_START, _ONWARD, _FIRST_NUDGE, _FIRST_DRAW = 0, 1, 2, 6
-_FEW_PROBES, _MANY_PROBES = 40, 200  # the rest test convexity, and half move one entry of any kind
+_FEW_PROBES, _MANY_PROBES = 64, 256  # the rest test convexity, and half move one entry of any kind
 
 
 class LocalModel(NamedTuple):
@@ -85,7 +83,7 @@ class Rounding(NamedTuple):
     Attributes:
         slope: along the correction.
         soft_slope: along the unresolved direction.
-        fades: slope and curvature die away along the correction, as on the way to a plateau.
+        fades: no minimum lies along the correction, but a plateau or an inflection.
     """
 
     grad: Array
@@ -128,6 +126,9 @@ def probe_near(function: Smooth, local: LocalModel, count: Array) -> Rounding:
             return jnp.fmax(old, jnp.where(steady, abs(error) - abs(explained), 0))
 
         faded = (abs(product) < abs(first) / 16) & (abs(grad) < abs(function.grad) / 16)
+        # Past an inflection the curvature turns round, and the slope does not.
+        own = abs(first) > local.scaling.scales**2 * abs(direction) / 2
+        faded |= own & (product / first < -4) & (abs(grad) > 16 * abs(function.grad))
         faded &= (jnp.sign(grad) * jnp.sign(function.grad) >= 0) & (local.grad != 0)
         found = Rounding(
             larger(found.grad, surprise, bend),
@@ -161,6 +162,13 @@ class Surroundings(NamedTuple):
     looks_convex: Array
 
 
+def _leap(x: Array, sizes: Array, seed: Array) -> Array:
+    """A third of the entries stay as they are, since a lost peak shows if its width alone grows."""
+    kind, power = scatter(x, seed), scatter(x, seed + _MANY_PROBES)
+    factor = 10 ** (_DECADES * (2 * power - jnp.sign(power)))
+    return jnp.where(abs(kind) < 2 / 3, x, jnp.where(kind < -5 / 6, -factor, factor) * sizes)
+
+
 def probe_far(
     function: Smooth, local: LocalModel, level: Array, grown: Array, wanted: Array
 ) -> Surroundings:
@@ -172,14 +180,13 @@ def probe_far(
     def probe(last: tuple[Array, Surroundings]) -> tuple[Array, Surroundings]:
         done, found = last
         draws, nudges = done >= _FIRST_DRAW, (done >= _FIRST_NUDGE) & (done < _FIRST_DRAW)
-        choice = ((2 * abs(scatter(x, done)) - 1) * len(_LEAPS)).astype(np.int32)
-        nudge = jnp.where(done % 2 == 0, _NUDGE, -_NUDGE) * scatter(x, done // 2)
-        move = jnp.where(draws, jnp.array(_LEAPS, x.dtype)[choice], nudge) * sizes
+        nudged = x + jnp.where(done % 2 == 0, _NUDGE, -_NUDGE) * scatter(x, done // 2) * sizes
         alone = jnp.arange(x.size, dtype=done.dtype) == done // 2 % x.size
-        move = jnp.where(jnp.where((done >= _FEW_PROBES) & (done % 2 == 0), alone, level), move, 0)
-        move = jnp.where(done == _ONWARD, jnp.where(grown, x, 0), move)
-        move = jnp.where(done == _TO_START, local.start - x, move)
-        rise, grad = function.change(x + move)
+        chosen = jnp.where((done >= _FEW_PROBES) & (done % 2 == 0), alone, level)
+        point = jnp.where(chosen, jnp.where(draws, _leap(x, sizes, done), nudged), x)
+        point = jnp.where(done == _ONWARD, jnp.where(grown, 2 * x, x), point)
+        point = jnp.where(done == _TO_START, local.start, point)
+        move, (rise, grad) = point - x, function.change(point)
 
         slopes = jnp.where(move[None, :] == 0, 0, jnp.stack([function.grad * move, grad * move]))
         here, there = slopes.sum(axis=1)

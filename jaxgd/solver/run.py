@@ -181,7 +181,11 @@ class Run(NamedTuple):
     def residual(self, at: Iterate) -> Params:
         """What must vanish at a solution: the gradient, or what a restriction leaves of it."""
         restriction, grad = self.restriction, self._smooth_part(at).grad
-        return grad if restriction is None else restriction.stationarity(at.x, grad)
+        if restriction is None:
+            return grad
+        # A restriction would take an entry that is NaN for one that it blocks.
+        left = restriction.stationarity(at.x, grad)
+        return jax.tree.map(lambda g, left: jnp.where(jnp.isnan(g), g, left), grad, left)
 
     def correction(self, at: Iterate, radius: Array) -> Correction:
         """The Newton correction, which may be given up once it is longer than `radius`."""

@@ -22,7 +22,7 @@ from jaxgd.trees import Params
 DIVERGENCE = 1e6
 """The growth of the gradient norm that counts as divergence."""
 FAR = 10
-"""An entry has gone far once it has moved this many times the largest of the start, or of 1."""
+"""An entry has gone far once it has moved this many times the largest entry of the start."""
 UNBOUNDED = 1e20
 """A value this many times below its start, on a growing slope, is falling without bound."""
 STALL_STEPS = 33
@@ -282,7 +282,9 @@ class Termination:
         else:
             # Beside a start near the solution any gradient is huge, so x must have gone far too.
             start = trees.flat(run.start)
-            near = trees.max_abs(point.x - start) < FAR * jnp.maximum(trees.max_abs(start), 1)
+            # Only a linear method's steps shrink with x; Adam's are of its learning rate's size.
+            size = jnp.maximum(trees.max_abs(start), 0 if run.method.is_linear else 1)
+            near = trees.max_abs(point.x - start) < FAR * size
             # A method that counts its steps may follow a schedule, which may yet undo the growth.
             proved = ending & (grew | has_grown) if _counts_steps(point.iterate.state) else grew
             escaped = (proved & rose & ~near) | (has_grown & ~finite & ~near)

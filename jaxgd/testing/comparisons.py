@@ -27,6 +27,7 @@ SENTENCES = {
     "early": "its first five steps have a weighted sum of length {found:.9g}" + _PREDICTED,
     "late": "its five steps from step {step:.0f} have a length of {found:.9g}" + _PREDICTED,
     "above_tol": "CONVERGED with a gradient norm of {found:.6g}, above the {wanted:.6g} asked for",
+    "met_tol": "not CONVERGED, although the gradient norm {found:.6g} is under {wanted:.6g}",
     "far": "CONVERGED at step {step:.0f}, with a relative error of at least {found:.2g} in x",
     "grown": "CONVERGED, although the gradient norm grew from {wanted:.6g} to {found:.6g}",
     "not_grown": "DIVERGED, although the gradient norm only went from {wanted:.6g} to {found:.6g}",
@@ -52,6 +53,7 @@ SENTENCES = {
 
 SETTLED = 0.1
 """The most that a settled measurement may be off by, as a share of |1 − ρ|."""
+_ROUGH = 0.05  # the largest error of a rate for which the first-order bound is trusted
 
 
 class Runs(NamedTuple):
@@ -60,6 +62,7 @@ class Runs(NamedTuple):
     Attributes:
         max_steps: the budget; for a run of fixed length, that is `fixed_steps`.
         by_default: 1 if the default test was to stop the run.
+        has_until: 1 if thresholds on metrics had to be met too.
     """
 
     steps: Any
@@ -77,6 +80,7 @@ class Runs(NamedTuple):
     max_steps: Any
     fixed_steps: Any
     by_default: Any
+    has_until: Any
     rtol: Any = 0.0
     expected: Any = None
     at_most: Any = None
@@ -126,7 +130,7 @@ def compare(runs: Runs, theory: Expectation) -> Outcome:
     by_theory = follows & xp.isfinite(theory.rate.value)
     for name in _CLAIMS:
         if getattr(runs, name) is not None:
-            rates |= _claim(name, runs, theory.rate, by_theory, float(limits.eps))
+            rates |= _claim(name, runs, theory, by_theory, float(limits.eps))
             has_rate |= ~by_theory
     is_run = ~xp.isnan(runs.steps)  # `Dataset.where` leaves NaN in the cells that it drops
     comparisons = {
@@ -182,6 +186,8 @@ def _statuses(runs: Runs, theory: Expectation, eps: float) -> dict[str, Comparis
     is_finite = xp.isfinite(last) & xp.isfinite(runs.value)
     most_first = first + xp.nan_to_num(theory.initial_grad_norm.slack, posinf=0)
     threshold, budget = runs.atol + runs.tol * most_first, xp.fmin(runs.max_steps, runs.fixed_steps)
+    has_met_tol = theory.is_quadratic & (runs.has_until == 0)
+    has_met_tol &= last < 0.999 * (runs.atol + runs.tol * first)
     is_far = (runs.by_default == 1) & (theory.distance > 30 * eps**0.5)
     has_grown = theory.is_quadratic & (theory.distance > 0) & (last > 1e5 * first)
     has_goal = converged | spent | stalled
@@ -190,12 +196,13 @@ def _statuses(runs: Runs, theory: Expectation, eps: float) -> dict[str, Comparis
     )
     return {
         "above_tol": _never(converged & (last > 1.001 * threshold), last, threshold),
+        "met_tol": _never((spent | stalled) & has_met_tol, last, threshold, runs.steps),
         "far": _never(converged & is_far, theory.distance, step=runs.steps),
         "grown": _never(converged & has_grown, last, first),
         "not_grown": _never(diverged & is_finite & (last <= first), last, first),
         "not_finite": _never((has_goal | completed) & ~xp.isfinite(last), last, step=runs.steps),
         "finite": _never(non_finite & theory.is_quadratic & is_finite, last),
-        "moving": _never(stalled & (theory.last_step > 100), theory.last_step, step=runs.steps),
+        "moving": _never(stalled & (theory.last_step > 4), theory.last_step, step=runs.steps),
         "budget": _never((spent | completed) & (runs.steps < budget), runs.steps, budget),
         "kind": _never(~xp.isnan(of_other_kind), runs.status),
     }
@@ -211,20 +218,25 @@ def _rates(runs: Runs, theory: Expectation, has_window: Any) -> tuple[dict[str, 
     is_plain &= (runs.rate_step == runs.steps) | (~theory.is_wave & (rate < 1))
     is_plain &= xp.where(rate < 1, fall < xp.maximum(rate ** (runs.steps / 2), 1e-4), fall > 1e4)
     settled &= (is_plain & has_window) | ~xp.isnan(runs.rate)
-    wanted = Bounded(rate, runs.rtol * gap + theory.rate_error + rounding)
+    # A rate that has not settled must still be near: theory bounds how far it can mislead.
+    is_bounded = has_window & ~xp.isnan(runs.rate) & (theory.rate_error < _ROUGH)
+    slack = runs.rtol * gap + theory.rate_error + rounding + xp.where(settled, 0, 2 * _ROUGH)
+    wanted = Bounded(rate, slack)
     recorded = runs.predicted_rate
     return {
-        "rate": _within(settled, runs.rate, wanted, runs.rate_step),
+        "rate": _within(settled | is_bounded, runs.rate, wanted, runs.rate_step),
         "predicted_rate": _within(xp.isfinite(recorded) & (rate > 0), recorded, theory.rate, 0),
     }, settled
 
 
 def _claim(
-    name: str, runs: Runs, predicted: Bounded, by_theory: Any, eps: float
+    name: str, runs: Runs, theory: Expectation, by_theory: Any, eps: float
 ) -> dict[str, Comparison]:
     """A claim against the recurrence that a run was shown to follow, or else against its measured
     rate, or else against the mean rate at which its gradient fell."""
-    xp, claim = namespace(runs, predicted), getattr(runs, name)
+    xp, claim, (rate, slack) = namespace(runs, theory), getattr(runs, name), theory.rate
+    # Rounding may raise a double root a long way, but cannot lower the rate as far.
+    slack = xp.where(rate > claim, xp.fmin(slack, rate - theory.least_rate), slack)
     gap = xp.nan_to_num(abs(1 - claim))
 
     def held(chosen: Any, found: Any, margin: Any, step: Any) -> Comparison:
@@ -240,7 +252,7 @@ def _claim(
     return {
         f"{name} cycle": held(measured & (runs.rate == 1), runs.rate, noise, runs.rate_step),
         f"{name} rate": held(measured, runs.rate, noise, runs.rate_step),
-        f"{name} asymptote": held(by_theory, *predicted, runs.steps),
+        f"{name} asymptote": held(by_theory, rate, slack, runs.steps),
         f"{name} mean": held(by_mean, mean, noise, runs.steps),
         f"{name} unmeasured": _never(~by_theory & ~measured & ~(by_mean & ended_well)),
     }

@@ -33,6 +33,7 @@ class Expectation(NamedTuple):
         is_quadratic: the path has a closed form. Only then is the rest known.
         last_step: its length over what rounding may add to it.
         mode_error: that of the eigendecomposition, and the most that it may be.
+        least_rate: the least that rounding the hyperparameters can make of the rate.
     """
 
     initial_grad_norm: Bounded
@@ -47,6 +48,7 @@ class Expectation(NamedTuple):
     is_quadratic: Any = False
     last_step: Any = 0.0
     mode_error: Bounded = UNKNOWN
+    least_rate: Any = float("nan")
 
 
 NO_THEORY = Expectation(UNKNOWN, UNKNOWN, UNKNOWN, UNKNOWN, UNKNOWN, float("inf"))
@@ -125,6 +127,8 @@ def expect(modes: ScaledModes, recurrence: Recurrence, steps: Any, rate_step: An
 
     factors = xp.where(present, each.larger, 0)
     nudged = nudged_factors(each, path.by_mode.gain * modes.eigenvalues, rounding.epsilon[None])
+    # The roots multiply to p, so the larger is never under its square root.
+    lowered = xp.maximum(2 * factors - nudged, xp.sqrt(abs(each.p)) - 16 * rounding.epsilon[None])
     rate = factors.max(axis=0)
     noise = rounding.of_a_step(rate_step)[0] * xp.sqrt(rounding.in_step)
     noise += rounding.epsilon * path.step_norm(window)
@@ -155,4 +159,5 @@ def expect(modes: ScaledModes, recurrence: Recurrence, steps: Any, rate_step: An
         distance=xp.where(steps > 0, length(surely_left) / rounding.x_norm, 0),
         last_step=length(last_step) / late_slack,
         mode_error=Bounded(modes.error, 50 * (20 + rotations) * modes.epsilon),
+        least_rate=xp.where(present, lowered, 0).max(axis=0),
     )

@@ -97,7 +97,11 @@ def _from_dataset(runs: xr.Dataset, problem: Any, method: Any) -> Record:
 
     columns = {name: column(name) for name in (*MEASURED, "predicted_rate", *_RULES)}
     by_default = "max_steps" in runs.attrs and not {"tol", "atol", "until"} & set(runs.attrs)
-    record = Record(cells, Runs(**columns, by_default=np.float64(by_default)), problem, method)
+    columns |= {
+        "by_default": np.float64(by_default),
+        "has_until": np.float64("until" in runs.attrs),
+    }
+    record = Record(cells, Runs(**columns), problem, method)
     if not all(name in runs for name in (*RECURRENCE_VARIABLES, *MODE_VARIABLES[:-1], "rate_step")):
         return record
     return record._replace(
@@ -130,10 +134,12 @@ def _from_solution(solution: Solution, problem: Any, method: Any) -> Record:
     def column(values: Any) -> Any:
         return namespace(values).broadcast_to(values, shape).ravel()
 
-    rules: dict[str, Any] = dict.fromkeys((*_RULES, "by_default", "predicted_rate"), np.nan)
+    rules: dict[str, Any] = dict.fromkeys(
+        (*_RULES, "by_default", "has_until", "predicted_rate"), np.nan
+    )
     if (options := solution.options) is not None:
         rules["fixed_steps" if options.fixed_length else "max_steps"] = options.max_steps
-        rules["by_default"] = float(options.tests_error)
+        rules |= {"by_default": float(options.tests_error), "has_until": float(bool(options.until))}
         rules |= {} if options.tol is None else {"tol": options.tol, "atol": options.atol}
     columns = {name: getattr(solution, name) for name in MEASURED} | rules
     own_problem, own_method = solution.origin or (None, None)
