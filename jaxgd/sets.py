@@ -69,7 +69,11 @@ class Constraint(eqx.Module):
         residual, along, curvature, bending = self.face(x, grad)
         # Any curvature will do across the face, but a large one would make the face look flat.
         probe = trees.ravel_real(x)[1](scatter(trees.flat(x), 0))
-        across = trees.norm(along(hvp(along(probe)))) / trees.norm(probe) + curvature
+        sample = along(probe)
+        across = trees.norm(along(hvp(sample))) / trees.norm(probe) + curvature
+        # On a flat face `along` shortens by rounding alone, which `bending` would blow up.
+        shortened = trees.norm(optax.tree.sub(sample, along(sample))) / trees.norm(probe)
+        bending = jnp.where(shortened > 64 * trees.epsilon(x), bending, 0)
         across = jnp.where(across > 0, across, 1 / trees.reach(x, residual))
 
         def reduced(v: Params) -> Params:

@@ -158,7 +158,7 @@ def _allowed_error(local: LocalModel, ending: Array) -> Array:
 
 def _plausible_error(local: LocalModel) -> Array:
     """The most that each entry may be off if its gradient is all rounding."""
-    own = _DOUBTFUL * jnp.maximum(abs(local.x), local.spread)
+    own = jnp.maximum(_DOUBTFUL * abs(local.x), local.eps ** (2 / 3) * local.spread)
     return jnp.maximum(own, local.eps**0.5 * local.scaling.sizes(local.x))
 
 

@@ -37,6 +37,7 @@ SENTENCES = {
     "budget": "out of steps at step {found:.0f}, although it had {wanted:.0f}",
     "kind": "its status, code {found:.0f}, is not one that the options of the run allow",
     "rate": "rate {found:.9g} at step {step:.0f}" + _PREDICTED,
+    "below": "rate {found:.9g} at step {step:.0f}, where its steps shrink by only {wanted:.6g}",
     "predicted_rate": "predicted_rate is {found:.9g}, but the eigenvalues give {wanted:.9g}",
     **{
         f"{name} {basis}": opening + claim
@@ -53,7 +54,6 @@ SENTENCES = {
 
 SETTLED = 0.1
 """The most that a settled measurement may be off by, as a share of |1 − ρ|."""
-_ROUGH = 0.05  # the largest error of a rate for which the first-order bound is trusted
 
 
 class Runs(NamedTuple):
@@ -218,13 +218,12 @@ def _rates(runs: Runs, theory: Expectation, has_window: Any) -> tuple[dict[str, 
     is_plain &= (runs.rate_step == runs.steps) | (~theory.is_wave & (rate < 1))
     is_plain &= xp.where(rate < 1, fall < xp.maximum(rate ** (runs.steps / 2), 1e-4), fall > 1e4)
     settled &= (is_plain & has_window) | ~xp.isnan(runs.rate)
-    # A rate that has not settled must still be near: theory bounds how far it can mislead.
-    is_bounded = has_window & ~xp.isnan(runs.rate) & (theory.rate_error < _ROUGH)
-    slack = runs.rtol * gap + theory.rate_error + rounding + xp.where(settled, 0, 2 * _ROUGH)
-    wanted = Bounded(rate, slack)
+    wanted = Bounded(rate, runs.rtol * gap + theory.rate_error + rounding)
+    is_low = (runs.rate < xp.minimum(theory.step_ratio, 1) - 0.1) & (runs.rate > 0)
     recorded = runs.predicted_rate
     return {
-        "rate": _within(settled | is_bounded, runs.rate, wanted, runs.rate_step),
+        "rate": _within(settled, runs.rate, wanted, runs.rate_step),
+        "below": _never(is_low, runs.rate, theory.step_ratio, runs.rate_step),
         "predicted_rate": _within(xp.isfinite(recorded) & (rate > 0), recorded, theory.rate, 0),
     }, settled
 

@@ -34,6 +34,8 @@ class Expectation(NamedTuple):
         last_step: its length over what rounding may add to it.
         mode_error: that of the eigendecomposition, and the most that it may be.
         least_rate: the least that rounding the hyperparameters can make of the rate.
+        step_ratio: that of the lengths of two steps at `rate_step`. It is NaN under momentum,
+            and otherwise a lower bound on the rate.
     """
 
     initial_grad_norm: Bounded
@@ -49,6 +51,7 @@ class Expectation(NamedTuple):
     last_step: Any = 0.0
     mode_error: Bounded = UNKNOWN
     least_rate: Any = float("nan")
+    step_ratio: Any = float("nan")
 
 
 NO_THEORY = Expectation(UNKNOWN, UNKNOWN, UNKNOWN, UNKNOWN, UNKNOWN, float("inf"))
@@ -159,5 +162,6 @@ def expect(modes: ScaledModes, recurrence: Recurrence, steps: Any, rate_step: An
         distance=xp.where(steps > 0, length(surely_left) / rounding.x_norm, 0),
         last_step=length(last_step) / late_slack,
         mode_error=Bounded(modes.error, 50 * (20 + rotations) * modes.epsilon),
+        step_ratio=xp.where(momentum == 0, length(in_x[1]) / length(in_x[0]), xp.nan),
         least_rate=xp.where(present, lowered, 0).max(axis=0),
     )
