@@ -151,11 +151,11 @@ def one_sided(p, kind):
 
 @slow
 @pytest.mark.parametrize("y0", [-1000.0, -30.0, -7.0])
-def test_level_ground_is_a_minimum_only_if_the_function_is_convex(float32, y0):
+def test_level_ground_is_not_a_minimum(float32, y0):
     for kind in range(5):
         solution = solve(jaxgd.objective(one_sided, [0, y0], (jnp.int32(kind),)))
         found_the_well = kind == 3 and abs(solution.x[1]) < 1e-3
-        assert (solution.status == Status.CONVERGED) == (kind == 0 or found_the_well), kind
+        assert (solution.status == Status.CONVERGED) == found_the_well, kind
 
 
 @slow

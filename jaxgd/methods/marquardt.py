@@ -76,9 +76,9 @@ class LevenbergMarquardt(Method):
         # These are lengths in the space of residuals.
         misfit, fit = jnp.sqrt(2 * oracle.real(here.value)), trees.norm(model.scales * flat)
         sizes = jnp.maximum(state.sizes, abs(flat))
-        # An entry that is held back only by being tiny is let go once the others have settled.
+        # An entry that is held back only by being tiny gets more room once the others have settled.
         tiny = (state.idle > 0) & (model.scales * sizes < eps**0.5 * misfit)
-        sizes = jnp.where(tiny, jnp.inf, sizes)
+        sizes = jnp.where(tiny, sizes / eps**0.25, sizes)
         weights = jnp.maximum(model.scales, jnp.where(sizes > 0, _CAUTION * misfit / sizes, 0))
         # Without this least damping, rounding would move x far along a singular direction.
         least = jnp.sqrt(eps * (100 * misfit / (fit + misfit) + 1e-3)) * model.scales

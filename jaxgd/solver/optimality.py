@@ -200,10 +200,10 @@ def _level_ground(
     rests = jnp.all(stationary | idle | empty)
     far = probes.probe_far(function, local, empty | idle, grown, wanted)
 
-    # A function that is level in every unknown may only have faded, unless the run took it to 0.
-    is_anchored = ~jnp.all(empty | idle) | ((local.value == 0) & jnp.any(travel > 0))
-    is_convex = far.looks_convex & is_anchored
-    is_bounded = far.is_strict | is_convex
+    # Where a slope has underflowed, nothing is left to show that the value cannot fall.
+    has_vanished = far.looks_convex & (local.value == 0) & jnp.any(travel > 0)
+    is_bounded = far.is_strict | has_vanished
+    is_convex = far.looks_convex & ~jnp.all(empty | idle)
     runs_away = far.goes_on | jnp.any(grown & (abs(x) > _RUNAWAY * abs(local.start)))
     plateau = runs_away | (jnp.any(empty) & far.matters & ~is_bounded)
     plateau |= jnp.any(idle) & rests & (~far.looks_convex | far.has_flattened) & ~far.is_strict

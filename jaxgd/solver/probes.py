@@ -183,7 +183,8 @@ def probe_far(
         nudged = x + jnp.where(done % 2 == 0, _NUDGE, -_NUDGE) * scatter(x, done // 2) * sizes
         alone = jnp.arange(x.size, dtype=done.dtype) == done // 2 % x.size
         chosen = jnp.where((done >= _FEW_PROBES) & (done % 2 == 0), alone, level)
-        point = jnp.where(chosen, jnp.where(draws, _leap(x, sizes, done), nudged), x)
+        leapt = _leap(x, jnp.where((done % 4 < 2) | (local.start == 0), sizes, local.start), done)
+        point = jnp.where(chosen, jnp.where(draws, leapt, nudged), x)
         point = jnp.where(done == _ONWARD, jnp.where(grown, 2 * x, x), point)
         point = jnp.where(done == _TO_START, local.start, point)
         move, (rise, grad) = point - x, function.change(point)
