@@ -43,10 +43,6 @@ class Eigenbasis(NamedTuple):
     problem: "Problem"
     vectors: Array | None  # None: it was diagonal already
     modes: Modes
-    rotation: Array | None = None  # `vectors`, before any change of units
-
-    def for_default_test(self) -> "Problem":
-        return dataclasses.replace(self.problem, rotation=self.rotation)
 
 
 class Attainment(NamedTuple):

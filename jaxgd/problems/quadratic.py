@@ -89,7 +89,8 @@ def _eigenbasis(problem: ConstantHessian) -> Eigenbasis:
     # The rotation's rounding must not seed a stiff mode that the start lacks: it could explode.
     stiff = jnp.abs(eigenvalues) > trees.max_abs(eigenvalues) / 16
     diagonal = diagonal.at_rest(stiff & (modes.gradient == 0))
-    return Eigenbasis(diagonal, jax.vmap(problem.reported, 1, 1)(vectors), modes, vectors)
+    diagonal = dataclasses.replace(diagonal, rotation=vectors)
+    return Eigenbasis(diagonal, jax.vmap(problem.reported, 1, 1)(vectors), modes)
 
 
 def modes_of(

@@ -84,7 +84,7 @@ def examine(run: Run, at: Iterate, due: Array, ending: Array, has_risen: Array) 
     if not is_convex:
         wanted = is_minimiser | (due & ending)
         plateau, at_infimum = _level_ground(function, local, found, accurate, wanted)
-        at_infimum &= wanted & ending
+        at_infimum &= wanted & has_failed
         is_minimiser = (is_minimiser & ~plateau & ~rounding.fades) | at_infimum
         is_flat = plateau | (rounding.fades & stationary)
 

@@ -152,7 +152,7 @@ class Surroundings(NamedTuple):
         goes_on: the value stays level when the entries that have grown are doubled.
         is_strict: a nudge either way meets a rising slope in each, as in x⁴.
         matters: the function depends on them somewhere.
-        looks_convex: no probe contradicts convexity.
+        looks_convex: no probe contradicts convexity, or finds the value still falling.
     """
 
     has_flattened: Array
@@ -175,6 +175,8 @@ def probe_far(
     """Move the entries that are `level`, and double those that have `grown`."""
     x, sizes = local.x, jnp.where(local.x == 0, 1, local.x)
     rounding = local.eps**0.5 * abs(local.value)
+    # Over ten decades a logarithm falls by far more than its slope gives over one size.
+    within_reach = 4 * jnp.sum(abs(function.grad * sizes)) + 64 * local.eps * abs(local.value)
     modelled = abs(function.grad) + local.scaling.scales**2 * abs(x - local.start)
 
     def probe(last: tuple[Array, Surroundings]) -> tuple[Array, Surroundings]:
@@ -201,7 +203,7 @@ def probe_far(
             found.goes_on | ((done == _ONWARD) & jnp.any(grown) & (rise <= rounding)),
             found.is_strict & (~nudges | rising),
             found.matters | ((done >= _FIRST_NUDGE) & seen & jnp.isfinite(rise + there)),
-            found.looks_convex & ~(gap < -rounding),
+            found.looks_convex & ~(gap < -rounding) & ~(rise < -within_reach),
         )
 
     def going(last: tuple[Array, Surroundings]) -> Array:

@@ -124,7 +124,9 @@ class Sweeper:
         """`runs` has each method's place in the family for its row."""
         options, vectors, given = self.options.without_functions(), None, problems
         if basis is not None and self.rotate and family.example.rotation_equivariant:
-            problems = basis.for_default_test() if options.tests_error else basis.problem
+            problems = basis.problem
+            if not options.tests_error:  # nothing else reads the rotation, which takes room
+                problems = dataclasses.replace(problems, rotation=None)
             if options.keep_params or options.uses("x"):
                 vectors = on_host(basis.vectors, runs.problem_rows.max() + 1)
         stage = partial(stage_method, problem=row_shapes(problems))
