@@ -148,7 +148,8 @@ class Surroundings(NamedTuple):
     """What far probes found of the entries in which the function is level.
 
     Attributes:
-        has_flattened: at the start their slopes were far too steep for today's curvature.
+        has_flattened: at the start their slopes were far too steep for today's curvature,
+            and what they still promise is nothing beside the fall since.
         goes_on: the value stays level when the entries that have grown are doubled.
         is_strict: a nudge either way meets a rising slope in each, as in x⁴.
         matters: the function depends on them somewhere.
@@ -176,6 +177,7 @@ def probe_far(
     x, sizes = local.x, jnp.where(local.x == 0, 1, local.x)
     rounding = local.eps**0.5 * abs(local.value)
     # Over ten decades a logarithm falls by far more than its slope gives over one size.
+    left = jnp.sum(jnp.where(level, abs(function.grad * sizes), 0))
     within_reach = 4 * jnp.sum(abs(function.grad * sizes)) + 64 * local.eps * abs(local.value)
     modelled = abs(function.grad) + local.scaling.scales**2 * abs(x - local.start)
 
@@ -196,7 +198,7 @@ def probe_far(
         # A convex function lies above its tangents, both at x and at the probe.
         gap = jnp.minimum(rise - here, there - rise) + local.eps**0.5 * abs(slopes).sum()
         seen = jnp.any(level & (grad != 0)) | (abs(rise) > rounding)
-        steep = jnp.any(level & (abs(grad) > 100 * modelled))
+        steep = jnp.any(level & (abs(grad) > 100 * modelled)) & (rise > 1e4 * left)
         rising = jnp.all(~level | (jnp.sign(grad) * move > 0))
         return done + 1, Surroundings(
             found.has_flattened | ((done == _TO_START) & steep),
