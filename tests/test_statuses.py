@@ -34,6 +34,12 @@ def test_random_units_and_offsets(request, dtype):
     assert found["right"] > 0.8 * found.total()
 
 
+@slow
+@pytest.mark.promotes("the families are written as a user would")
+def test_a_plateau_beside_which_the_gradient_overflows():
+    assert not known_answers.counts([5646], np.float64)["false CONVERGED"]
+
+
 def two_terms(x, centres, units):
     return jnp.sum(((x - centres) / units) ** 2)
 

@@ -197,14 +197,15 @@ def probe_far(
         here, there = slopes.sum(axis=1)
         # A convex function lies above its tangents, both at x and at the probe.
         gap = jnp.minimum(rise - here, there - rise) + local.eps**0.5 * abs(slopes).sum()
-        seen = jnp.any(level & (grad != 0)) | (abs(rise) > rounding)
+        seen = (done >= _FIRST_NUDGE) & (abs(rise) > rounding) & jnp.isfinite(rise)
+        seen |= jnp.any(level & (grad != 0) & jnp.isfinite(grad))
         steep = jnp.any(level & (abs(grad) > 100 * modelled)) & (rise > 1e4 * left)
         rising = jnp.all(~level | (jnp.sign(grad) * move > 0))
         return done + 1, Surroundings(
             found.has_flattened | ((done == _TO_START) & steep),
             found.goes_on | ((done == _ONWARD) & jnp.any(grown) & (rise <= rounding)),
             found.is_strict & (~nudges | rising),
-            found.matters | ((done >= _FIRST_NUDGE) & seen & jnp.isfinite(rise + there)),
+            found.matters | seen,
             found.looks_convex & ~(gap < -rounding) & ~(rise < -within_reach),
         )
 
