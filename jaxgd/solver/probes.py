@@ -105,6 +105,9 @@ def usual_rounding(local: LocalModel) -> Rounding:
 def probe_near(function: Smooth, local: LocalModel, count: Array) -> Rounding:
     """Hold the function against its model. What its Hessian cannot explain is rounding."""
     x, direction = local.x, local.correction
+    # The other entries of the correction may be second-order effects of these.
+    lengths = abs(direction) * local.scaling.scales
+    leads = lengths > local.eps**0.5 * lengths.max()
     strides = jnp.array(_STRIDES + (0,) * _JITTERS, x.dtype)
 
     def probe(last: tuple[Array, Array, Rounding]) -> tuple[Array, Array, Rounding]:
@@ -127,7 +130,7 @@ def probe_near(function: Smooth, local: LocalModel, count: Array) -> Rounding:
 
         faded = (abs(product) < abs(first) / 16) & (abs(grad) < abs(function.grad) / 16)
         # Past an inflection the curvature turns round, and the slope does not.
-        own = abs(first) > local.scaling.scales**2 * abs(direction) / 2
+        own = leads & (abs(first) > local.scaling.scales**2 * abs(direction) / 2)
         faded |= own & (product / first < -4) & (abs(grad) > 16 * abs(function.grad))
         faded &= (jnp.sign(grad) * jnp.sign(function.grad) >= 0) & (local.grad != 0)
         found = Rounding(
