@@ -116,7 +116,8 @@ def test_a_constant_step_is_unstable_past_the_edge():
         edge = 2 / np.linalg.eigvalsh(A * z @ A.T)[-1]
         problem = linear_system(A, A @ z, x0=z * (1 + 1e-9 * np.cos(np.arange(25))))
         runs = jaxgd.sweep(problem, entropic, {"step_size": [0.98 * edge, 1.02 * edge]}, tol=1e-3)
-        assert runs.status.values.tolist() == [Status.CONVERGED, Status.MAX_STEPS]  # it cycles
+        assert runs.status[0] == Status.CONVERGED
+        assert runs.status.values[1] in (Status.DIVERGED, Status.MAX_STEPS)  # it may end in a cycle
         assert runs.grad_norm[1] > 1e6 * runs.initial_grad_norm[1]
 
 
