@@ -80,7 +80,10 @@ def has_rule(method, kind):
     return any(isinstance(leaf, kind) and leaf.adaptive for leaf in leaves)
 
 
-@pytest.mark.parametrize("name", METHODS)
+@pytest.mark.parametrize(
+    "name",
+    [n if n in ("gd", "lbfgs") else pytest.param(n, marks=pytest.mark.slow) for n in METHODS],
+)
 def test_solve_sweep_and_optax_take_one_path_and_no_status_is_false(name):
     make, problem, settings = METHODS[name], jaxgd.objective(loss, START), np.array([0.3, 0.4])
     tol = 1e-3 if name == "averaged" else 1e-7
