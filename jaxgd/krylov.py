@@ -50,7 +50,7 @@ def newton_correction(
         return conjugate_gradients(hvp, grad, x, radius, value=value, refuse_saddle=True)
     eps, wanted = trees.epsilon(grad), jnp.asarray(radius >= 0)
     hessian, finished = hessian_columns(
-        lambda v: trees.flat(hvp(unravel(v))), point, wanted, _beyond(radius, vector)
+        trees.on_flat(hvp, grad), point, wanted, _beyond(radius, vector)
     )
     scaling = scaling_of(hessian, point)
     scales, is_empty = scaling.divisors, scaling.scales == 0
@@ -154,10 +154,7 @@ def conjugate_gradients(
             saddle, so go on from an arbitrary vector to look for one.
     """
     (vector, unravel), point, eps = trees.ravel_real(grad), trees.flat(x), trees.epsilon(grad)
-
-    def product_of(v: Array) -> Array:
-        return trees.flat(hvp(unravel(v)))
-
+    product_of = trees.on_flat(hvp, grad)
     scaling, going = equilibrate(
         product_of, point, jnp.asarray(radius >= 0), _beyond(radius, vector)
     )

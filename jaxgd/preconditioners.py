@@ -59,9 +59,8 @@ class Equilibrated(Jacobi):
 
     def fit(self, x: Params, function: Callable[[], Function]) -> Params:
         flat, unravel = trees.ravel_real(x)
-        scaling, _ = equilibrate(
-            lambda v: trees.flat(function().hvp(x, unravel(v))), flat, jnp.asarray(True)
-        )
+        hvp = trees.on_flat(lambda v: function().hvp(x, v), x)
+        scaling, _ = equilibrate(hvp, flat, jnp.asarray(True))
         inverse = scaling.divisors**-2
         # The estimate is rough, and would spoil the spectrum of a matrix that needs none.
         return unravel(jnp.where(inverse.max() > WIDE * inverse.min(), inverse, 1))

@@ -97,6 +97,10 @@ class Separable(Constraint):
     def blocked(self, x: Params, grad: Params) -> Params:
         """Which entries a bound holds back."""
 
+    def free_entries(self, x: Params, grad: Params) -> Array:
+        """Which entries of the flat x are not `blocked`."""
+        return trees.flat(trees.cast_like(self.blocked(x, grad), x)) == 0
+
     def gaps(self, x: Params) -> Params:
         """How far a blocked entry is from its bound."""
         return optax.tree.zeros_like(x)

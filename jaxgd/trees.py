@@ -207,11 +207,17 @@ def spread(name: str, values: Any, x: Params) -> Params:
         raise ValueError(f"{name} must fit the structure and shapes of x: {error}") from None
 
 
+def on_flat(linear: Callable[[Params], Params], x: Params) -> Callable[[Array], Array]:
+    """A map between pytrees like x, as one between their `flat` vectors."""
+    unravel = ravel_real(x)[1]
+    return lambda v: flat(linear(unravel(v)))
+
+
 def matrix_of(linear: Callable[[Params], Params], x: Params) -> Array:
     """The matrix of a linear map between pytrees like x."""
-    vector, unravel = ravel_real(x)
+    vector = flat(x)
     identity = jnp.eye(vector.size, dtype=vector.dtype)
-    return jax.lax.map(lambda e: flat(linear(unravel(e))), identity, batch_size=64).T
+    return jax.lax.map(on_flat(linear, x), identity, batch_size=64).T
 
 
 def flat(tree: Params) -> Array:

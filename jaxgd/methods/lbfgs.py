@@ -112,7 +112,7 @@ class LBFGS(Method):
         memory = state.secants.updated(s, y).restarted(first, state.restart)
         if isinstance(box, sets.Box):
             landed = box(unravel(flat - memory.guess * pull))
-            free = trees.flat(trees.cast_like(box.blocked(landed, local.grad), x)) == 0
+            free = box.free_entries(landed, local.grad)
             direction = memory.times(jnp.where(free, pull, 0))
             direction = jnp.where(free, direction, memory.guess * pull)
         else:
@@ -144,13 +144,13 @@ class LBFGS(Method):
 
 def _first_guess(x: Params, grad: Array, oracle: Oracle, state: LBFGSState) -> Array:
     """A diagonal inverse Hessian in the units of x. Where there is no curvature, x sets them."""
-    flat, unravel = trees.ravel_real(x)
+    flat = trees.flat(x)
     sizes = jnp.where(flat == 0, 1, abs(flat))
     largest = jnp.max(sizes * abs(grad))
     guess = sizes / jnp.where(largest > 0, largest, 1) * sizes
     if oracle.known_function is not None:
-        hvp = partial(oracle.function.hvp, x)
-        scaling, _ = equilibrate(lambda v: trees.flat(hvp(unravel(v))), flat, state.restart)
+        hvp = trees.on_flat(partial(oracle.function.hvp, x), x)
+        scaling, _ = equilibrate(hvp, flat, state.restart)
         curved = 1 / scaling.scales / scaling.scales
         guess = jnp.where((curved > 0) & (curved < jnp.inf), curved, guess)
     # Where the function is all but flat, its curvature may be what misled the last search.

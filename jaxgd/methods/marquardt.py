@@ -70,7 +70,7 @@ class LevenbergMarquardt(Method):
         (flat, unravel), here, eps = trees.ravel_real(x), oracle.here, trees.epsilon(x)
         box, grad, free = oracle.constraint, trees.flat(here.grad), jnp.ones(flat.shape, bool)
         if isinstance(box, sets.Box):
-            free = trees.flat(trees.cast_like(box.blocked(x, here.grad), x)) == 0
+            free = box.free_entries(x, here.grad)
         model, grad = oracle.function.gauss_newton(x, free), jnp.where(free, grad, 0)
 
         # These are lengths in the space of residuals.

@@ -18,12 +18,11 @@ from jax import Array, lax
 from jaxgd import tracing, trees
 from jaxgd.krylov import conjugate_gradients, through_prox
 from jaxgd.oracle import Oracle, downhill_solve
+from jaxgd.scaling import Linear
 from jaxgd.solver.run import Iterate, Run
 from jaxgd.solver.solution import Solution
 from jaxgd.status import Status
 from jaxgd.trees import Params
-
-Linear = Callable[[Array], Array]
 
 _MAX_DENSE_DIM = 64
 _NEAR = 1e-3
