@@ -1,7 +1,6 @@
 """The loop compiled for the host to drive, in calls that each end soon.
 
-Between two calls the host may hear an interrupt, save runs, or drop those that have ended. Under
-`jit` there is no host, and `run_in_one_call` does the same work.
+Between two calls the host may hear an interrupt, save runs, or drop those that have ended.
 """
 
 import dataclasses
@@ -29,7 +28,6 @@ from jaxgd.theory.measurement import WINDOW
 
 SECONDS_A_CALL = 0.1
 _FIRST_SPAN = 4
-_RUNS_IN_A_TILE = 8
 _BYTES_TO_FETCH = 2**24  # the host rearranges this much sooner than a device compiles the code to
 _compiled = tracing.Cache(48)
 
@@ -110,7 +108,7 @@ class Programs:
             key = summary.shape, summary.dtype, trees.epsilon(state.iterate.x), devices
             pending["judge"] = _compiled.get(key, lambda: compiled(_lower_judge(*key)))
         elif state.snapshot is not None:
-            pending["measure"] = compiled(lower(_measure, lax.map, state)[0])
+            pending["measure"] = compiled(lower(measure, lax.map, state)[0])
         sizes = capacity.nbytes(state), capacity.nbytes((fields, state.records)) // layout.size
         return _Executables(*sizes, **{name: future.result() for name, future in pending.items()})
 
@@ -159,7 +157,7 @@ class Programs:
         """The results of the `wanted` runs, which must have ended. The state can still go on."""
         finalize = self._code.finalize
         fields = finalize(self._numbers, rows, state, ()) if finalize else {}
-        return _solution(state, fields, self._measure(rows, state, wanted))
+        return as_solution(state, fields, self._measure(rows, state, wanted))
 
     def _measure(self, rows: Any, state: SolverState, wanted: Any) -> rate.Measured:
         if self._code.measure is not None:
@@ -225,7 +223,7 @@ def _placed(numbers: list[Any], sharding: Any) -> list[Any]:
     return [number if is_placed(number) else next(moved) for number in numbers]
 
 
-def _prepared(run: Run) -> Run:
+def prepared(run: Run) -> Run:
     """With a single problem factored once. Compilation drops the factors if nothing uses them."""
     plain = isinstance(run.method, TracedMethod)  # its step was traced on the problem as it is
     return run if plain else run._replace(problem=run.problem.factored())
@@ -260,7 +258,7 @@ def _program(
     def on_device(numbers: list[Any], rows: Any, state: Any, request: Any) -> Any:
         run = skeleton.fill(numbers)
         if layout.run_axis is None:
-            return fn(Batch(_prepared(run), layout), state, *request)
+            return fn(Batch(prepared(run), layout), state, *request)
 
         def on_tile(tile: tuple[Any, Any]) -> Any:
             return fn(Batch(run, layout, tile[0]), tile[1], *request)
@@ -304,7 +302,7 @@ def _compile(lowered: Any, options: tuple[tuple[str, Any], ...]) -> Any:
         return lowered.compile()
 
 
-def _solution(state: SolverState, fields: dict[str, Any], measured: rate.Measured) -> Solution:
+def as_solution(state: SolverState, fields: dict[str, Any], measured: rate.Measured) -> Solution:
     """Fields that a sweep did not ask for are None."""
     verdict, history = state.verdict, state.records
     if history and "due" in fields:
@@ -326,56 +324,5 @@ def _solution(state: SolverState, fields: dict[str, Any], measured: rate.Measure
     )
 
 
-def run_from_host(run: Run, device: Any) -> Solution:
-    """One run, to its end."""
-    programs = Programs(run, Layout(), [device])
-    advice = "use less data a step, or record less"
-    capacity.require(programs.call_bytes, "the run's arrays", advice, device)
-    state, going = programs.init(), True
-    while going:
-        state, going = programs.advance(None, state, loop.NEVER)
-    solution = programs.solution(None, state)
-    on_host = {name: v for name, v in vars(solution).items() if isinstance(v, np.ndarray)}
-    return dataclasses.replace(solution, **jax.device_put(on_host, device))
-
-
-def _measure(batch: Batch, state: SolverState) -> rate.Measured:
+def measure(batch: Batch, state: SolverState) -> rate.Measured:
     return batch.apart(rate.measure, state.iterate, state.verdict, state.snapshot)
-
-
-@tracing.jit
-def run_in_one_call(run: Run) -> Solution:
-    """The same for a caller's `jit`. Compilation drops the rate if the caller ignores it."""
-    numbers, skeleton = trees.split(run)
-
-    def whole(numbers: list[Any]) -> Solution:
-        batch = Batch(_prepared(skeleton.fill(numbers)), Layout())
-        state = loop.advance(batch, loop.init(batch), Request())[0]
-        return _solution(state, loop.finalize(batch, state), _measure(batch, state))
-
-    # `custom_vmap` cannot batch a tracer that a user's function hides in its closure.
-    if jax.default_backend() != "cpu" or tracing.jit_is_disabled() or tracing.holds_user_code(run):
-        return whole(numbers)
-    return _in_tiles_under_vmap(jax.jit(whole))(numbers)
-
-
-def _in_tiles_under_vmap(fn: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
-    """Under `vmap` all runs wait for the slowest. A CPU is faster on a few of them at a time."""
-    tiled = jax.custom_batching.custom_vmap(fn)
-
-    @tiled.def_vmap
-    def _(count: int, is_batched: list[list[bool]], numbers: list[Any]) -> tuple[Any, Any]:
-        def one(own: list[Any]) -> Any:
-            return fn([shared if a is None else a for a, shared in zip(own, numbers, strict=True)])
-
-        own = [a if mapped else None for a, mapped in zip(numbers, is_batched[0], strict=True)]
-        if count <= 4 * _RUNS_IN_A_TILE:
-            results = jax.vmap(one)(own)
-        else:  # a last tile of another width would be compiled again, so it is filled with copies
-            index = np.minimum(np.arange(count + -count % _RUNS_IN_A_TILE), count - 1)
-            own = jax.tree.map(lambda a: a[index], own)
-            results = lax.map(one, own, batch_size=_RUNS_IN_A_TILE)
-            results = jax.tree.map(lambda a: a[:count], results)
-        return results, jax.tree.map(lambda _: True, results)
-
-    return tiled

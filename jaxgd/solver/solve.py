@@ -32,9 +32,9 @@ from jaxgd.problems.vector import VectorProblem
 from jaxgd.solver.autodiff import frozen, with_derivatives
 from jaxgd.solver.multipliers import solve_in_set
 from jaxgd.solver.options import HistoryLike, Metrics, parse_options
-from jaxgd.solver.programs import run_from_host, run_in_one_call
 from jaxgd.solver.regression import Regression, doubted
 from jaxgd.solver.run import Run
+from jaxgd.solver.single import run_from_host, run_in_one_call
 from jaxgd.solver.solution import Solution
 from jaxgd.solver.staging import stage_method, stage_problem
 from jaxgd.trees import Params, Scalar
