@@ -115,23 +115,28 @@ def row_shapes(table: Any) -> Any:
     return assemble([jax.ShapeDtypeStruct(rows.shape[1:], rows.dtype) for rows in columns])
 
 
+def blank_rows(run: Run, layout: Layout) -> tuple[np.ndarray, ...]:
+    """`rows` for a call whose runs all have the first row of each table."""
+    return (np.zeros(layout.shape, np.int32),) * (3 if unzip(run.options)[0] else 2)
+
+
 class Batch:
     """The one run of `solve`, or one tile of a sweep.
 
     Args:
-        run: for a tile, its problem and metrics are one table, and its method is another.
-        rows: each run's row in those two tables.
+        run: for a tile, it is three tables: its problem and metrics, its method, and its options.
+        rows: each run's row in those tables. The last may be left out if it has no column.
     """
 
-    def __init__(self, run: Run, layout: Layout, rows: Any = ((), ())) -> None:
+    def __init__(self, run: Run, layout: Layout, rows: Any = ()) -> None:
         self.run, self.layout, self._axis = run, layout, layout.run_axis
-        tables = [unzip((run.problem, run.metrics)), unzip(run.method)]
+        tables = [unzip((run.problem, run.metrics)), unzip(run.method), unzip(run.options)]
         self._assemblers = [assemble for _, assemble in tables]
         self._rows = [
-            [kernel.Rows(column, index) for column in columns]
-            for (columns, _), index in zip(tables, rows, strict=True)
+            [kernel.Rows(column, rows[table]) for column in columns]
+            for table, (columns, _) in enumerate(tables)
         ]
-        shared = layout.shares_problem, False
+        shared = layout.shares_problem, False, False
         taken = [
             [self._take(*column, is_shared) for column in columns]
             for columns, is_shared in zip(self._rows, shared, strict=True)
@@ -148,11 +153,11 @@ class Batch:
         return jnp.moveaxis(own, 0, axis), axis
 
     def _own_run(self, values: list[Any]) -> Run:
-        """The run that has these values in the columns of the two tables."""
-        (problem, metrics), method = (
+        """The run that has these values in the columns of its tables."""
+        (problem, metrics), method, options = (
             assemble(own) for assemble, own in zip(self._assemblers, values, strict=True)
         )
-        return self.run._replace(problem=problem, metrics=metrics, method=method)
+        return Run(problem, method, options, metrics)
 
     def each(self, fn: Callable[..., Any], *args: Any) -> Any:
         """`fn(run, *args)` for every run."""

@@ -7,11 +7,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxgd import capacity, kernel, tracing, trees
 from jaxgd.problems.base import Problem
-from jaxgd.solver.batch import Layout, row_shapes, unzip
+from jaxgd.solver.batch import Layout, blank_rows, row_shapes, unzip
 from jaxgd.solver.programs import Programs
 from jaxgd.solver.run import Run
 from jaxgd.solver.staging import untraced_code
@@ -154,7 +153,7 @@ def _try_kernel(run: Run, work: Workload, devices: Sequence[Any]) -> int:
     try:
         work = work._replace(lanes=_lanes(row_shapes(run)))
         programs = _widest_that_fits(run, work, devices)[0]
-        rows = (np.zeros(programs.layout.shape, np.int32),) * 2
+        rows = blank_rows(run, programs.layout)
         programs.advance(rows, programs.init(rows), limit=0)
     except Exception as error:  # if the fault is the run's own, XLA's loop will raise it again
         _logger.info("XLA's loop runs in place of the GPU kernel: %r", error)
