@@ -18,6 +18,10 @@ class Status(enum.IntEnum):
     """The run left its start for good as the gradient grew, or the value fell without bound."""
     NON_FINITE = 5
     """A NaN or an infinity appeared that divergence does not explain."""
+    PRUNED = 6
+    """A sweep with `prune=` stopped the run, since others were doing better."""
+    FAILED = 7
+    """In `compare` only: the method could not be run on the problem, and `message` says why."""
 
 
 class Cause(enum.IntEnum):
