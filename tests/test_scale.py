@@ -5,6 +5,7 @@ import subprocess
 import sys
 import textwrap
 from pathlib import Path
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +22,7 @@ from jaxgd.solver import loop, programs
 from jaxgd.solver.batch import Batch, Column
 from jaxgd.solver.options import parse_options
 from jaxgd.solver.run import Run
-from jaxgd.sweeps import execute, plan, sweeper
+from jaxgd.sweeps import execute, plan, predictions, sweeper
 from jaxgd.sweeps.hosts import Host
 from jaxgd.sweeps.predictions import longest_first
 from tests import emulation
@@ -79,6 +80,20 @@ def test_the_accelerator_plan_gives_the_results_of_the_cpu_plan(monkeypatch, mom
 
 
 @pytest.mark.slow
+def test_rates_predicted_on_the_device_are_those_of_numpy(monkeypatch, float32):
+    grid = {"kappa": [1.0, 10.0, 1e4], "step_size": np.linspace(0, 4, 7), "momentum": [0.0, 0.5]}
+    arguments = jaxgd.conditioned_quadratic, jaxgd.heavy_ball, grid | {"dim": 2}
+    on_host, begin = sweep(*arguments, steps=1), predictions.Predictor.__init__
+    gpu, default_device = SimpleNamespace(platform="gpu"), jax.default_device
+    monkeypatch.setattr(predictions, "_RUNS_AT_A_TIME_ON_A_GPU", 16)
+    monkeypatch.setattr(predictions.Predictor, "__init__", lambda *a: begin(*a[:-1], gpu))
+    stand_in = SimpleNamespace(**vars(jax) | {"default_device": lambda _: default_device(None)})
+    monkeypatch.setattr(predictions, "jax", stand_in)
+    on_device = sweep(*arguments, steps=1)
+    assert predictions._compiled_rates._cache_size() == 1
+    np.testing.assert_allclose(on_device.predicted_rate, on_host.predicted_rate, rtol=1e-14)
+
+
 def test_the_accelerator_plan_keeps_the_rates_in_float32(monkeypatch, float32):
     change_plans(monkeypatch, "tpu")
     runs = sweep(conditioned_quadratic, heavy_ball, MAP | {"momentum": 0.8}, tol=1e-3)

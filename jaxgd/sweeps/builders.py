@@ -95,6 +95,11 @@ class Family:
         self.example, self._last = self._corners()
         self.makes_closures = trees.split(self.example)[1] != trees.split(self._last)[1]
 
+    def rows(self, positions: np.ndarray) -> np.ndarray:
+        """The places of these positions among the family's."""
+        is_all = len(positions) == len(self.positions)
+        return np.arange(len(positions)) if is_all else np.searchsorted(self.positions, positions)
+
     def _build(self, traced: Mapping[str, Any]) -> Any:
         return self._builder.build(self._settings | dict(traced))
 

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import jax
@@ -81,15 +80,51 @@ def _storable(values: Any) -> np.ndarray:
     return values.astype(np.float32) if values.dtype.kind == "V" or values.dtype == "f2" else values
 
 
-@dataclass
 class _Variable:
-    axes: list[str]
-    inner: list[str]  # the dimensions of one cell's value
-    values: np.ndarray  # a row for each position in the grid of `axes`
+    """Values with a row for each position in the grid of `axes`.
+
+    Rows are made blank only if nothing was put there, since touching new memory twice is slow.
+
+    Attributes:
+        inner: the dimensions of one cell's value.
+    """
+
+    def __init__(self, axes: list[str], inner: list[str], rows: int, like: np.ndarray) -> None:
+        self.axes, self.inner = axes, inner
+        self._values, self._is_set = (
+            np.empty((rows, *like.shape[1:]), like.dtype),
+            np.zeros(rows, bool),
+        )
+
+    def put(self, rows: Any, values: np.ndarray) -> None:
+        """An axis such as `dim` changes shapes, and the smaller ones are padded."""
+        old = self._values
+        shape = (len(old), *map(max, old.shape[1:], values.shape[1:]))
+        dtype = np.promote_types(old.dtype, values.dtype)
+        if (shape, dtype) != (old.shape, old.dtype):
+            self._values = _padded(self.values.astype(dtype), shape[1:])
+        self._values[rows] = _padded(values.astype(dtype, copy=False), shape[1:])
+        self._is_set[rows] = True
+
+    @property
+    def ndim(self) -> int:
+        return self._values.ndim
+
+    @property
+    def values(self) -> np.ndarray:
+        if not self._is_set.all():
+            self._values[~self._is_set] = _blank(self._values)
+        return self._values
 
 
-def _blank(shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
-    return np.full(shape, np.nan if dtype.kind in "fc" else 0, dtype)
+def _blank(array: np.ndarray) -> float:
+    return np.nan if array.dtype.kind in "fc" else 0
+
+
+def _padded(rows: np.ndarray, shape: Sequence[int]) -> np.ndarray:
+    """With each row filled up to this shape."""
+    more = [(0, wanted - has) for wanted, has in zip(shape, rows.shape[1:], strict=True)]
+    return np.pad(rows, [(0, 0), *more], constant_values=_blank(rows)) if np.any(more) else rows
 
 
 class Results:
@@ -123,22 +158,12 @@ class Results:
         if name not in self._variables:
             axes = [axis for axis in self._grid.axes if axis in axes]
             inner = [*inner, *(f"{name}_dim{i}" for i in range(values.ndim - 1 - len(inner)))]
-            rows = _blank((self._grid.count(axes), *values.shape[1:]), values.dtype)
-            self._variables[name] = _Variable(axes, inner, rows)
+            self._variables[name] = _Variable(axes, inner, self._grid.count(axes), values)
         variable = self._variables[name]
-        old = variable.values
-        if old.ndim != values.ndim:
+        if variable.ndim != values.ndim:
             raise ValueError(f"{name!r} has different numbers of dimensions in different cells")
-        # An axis such as `dim` changes shapes: pad the smaller ones.
-        shape = (len(old), *map(max, old.shape[1:], values.shape[1:]))
-        dtype = np.promote_types(old.dtype, values.dtype)
-        if (shape, dtype) != (old.shape, old.dtype):
-            variable.values = _blank(shape, dtype)
-            variable.values[tuple(map(slice, old.shape))] = old
         whole = len(variable.axes) == len(self._grid.axes)
-        rows = cells if whole else self._grid.position(cells, variable.axes)
-        place: Any = (rows, *map(slice, values.shape[1:]))
-        variable.values[place] = values
+        variable.put(cells if whole else self._grid.position(cells, variable.axes), values)
 
     def put_piece(self, piece: Piece) -> None:
         cells, keys = as_slice(piece["cells"]), [key for key in piece if key != "cells"]

@@ -28,6 +28,7 @@ from jaxgd.theory.spectra import modes_under
 from jaxgd.trees import Params
 
 _RUNS_AT_A_TIME = 2**15
+_RUNS_AT_A_TIME_ON_A_GPU = 2**18
 _METHODS_AT_A_TIME = 1024  # deriving a recurrence takes several trial runs of each
 _NEIGHBOURS = 16
 _derive = tracing.jit(recurrence_or_nan)
@@ -61,12 +62,15 @@ def _recurrence(family: Family, like: Params) -> Recurrence | None:
     for positions, tree in derived() if derives else family.plain_tables:
         rows = on_host(tree, len(positions))
         for column, values in zip(found, rows if derives else declared(rows), strict=True):
-            column[positions - family.positions[0]] = values
+            column[family.rows(positions)] = values
     return None if np.isnan(found).all() else Recurrence(*found)
 
 
 class Predictor:
-    """`sorts` asks for the lengths of runs. If not, rates are predicted while the runs go on."""
+    """On a CPU it also gives the lengths of runs, to sort them by.
+
+    An accelerator drops the runs that have ended instead, and rates are predicted as they go on.
+    """
 
     def __init__(
         self,
@@ -75,9 +79,10 @@ class Predictor:
         families: list[Family],
         options: Options,
         results: Results,
-        sorts: bool,
+        device: Any,
     ) -> None:
-        self._sorts, self._pending = sorts, list[Iterator[None]]()
+        self._device, self._pending = device, list[Iterator[None]]()
+        self._sorts = device.platform == "cpu"
         self._options, self._put, self._grid = options, results.put, problems.grid
         predictable = [family.example for family in families if family.example.has_linear_rate]
         plain = [method.preconditioner() is None for method in predictable]
@@ -138,11 +143,21 @@ class Predictor:
         # A run of fixed length still halts once, where its steps fade into rounding.
         tol = float(self._options.tol or (1e-8 if eps < 1e-10 else 1e-3))
 
+        # A TPU has no float64, and for fewer runs a GPU would take longer to compile.
+        on_gpu = self._device.platform == "gpu" and runs.cells.size > _RUNS_AT_A_TIME_ON_A_GPU
+        count = _RUNS_AT_A_TIME_ON_A_GPU if on_gpu else _RUNS_AT_A_TIME
+
+        def predict_on_gpu(first: int) -> None:
+            first = min(first, runs.cells.size - count)  # a shorter last part would compile again
+            cells, *rows = runs.select(slice(first, first + count))
+            with jax.enable_x64(True), jax.default_device(self._device), jax.debug_nans(False):
+                rate = np.asarray(_compiled_rates(recurrence, ends.eigenvalues, *rows))
+            self._put("predicted_rate", axes, as_slice(cells), rate)
+
         def predict(first: int) -> None:
-            part = slice(first, first + _RUNS_AT_A_TIME)
+            part = slice(first, first + count)
             problem_rows, method_rows = (rows[part].astype(np.intp) for rows in runs[1:])
-            own = Recurrence(*(column.take(method_rows) for column in recurrence))
-            factors = roots(own, ends.eigenvalues.take(problem_rows, axis=1)).larger
+            factors = _factors(recurrence, ends.eigenvalues, problem_rows, method_rows)
             rate = np.maximum(*factors)
             self._put("predicted_rate", axes, as_slice(runs.cells[part]), rate)
             if lengths is not None:
@@ -152,11 +167,22 @@ class Predictor:
                     lengths[part] += budget * (rate < 1)
 
         self._put("predicted_rate", axes, runs.cells[:0], np.empty(0))  # before threads share it
-        parts = range(0, runs.cells.size, _RUNS_AT_A_TIME)
-        self._pending.append(capacity.in_background(predict, parts))
+        parts = range(0, runs.cells.size, count)
+        self._pending.append(capacity.in_background(predict_on_gpu if on_gpu else predict, parts))
         if self._sorts:
             self.wait()
         return lengths
+
+
+def _factors(recurrence: Recurrence, eigenvalues: Any, problem_rows: Any, method_rows: Any) -> Any:
+    """The factors of each run's two `_Extremes`, in NumPy or in JAX."""
+    own = Recurrence(*(column.take(method_rows)[None] for column in recurrence))
+    return roots(own, eigenvalues.take(problem_rows, axis=1)).larger
+
+
+@jax.jit
+def _compiled_rates(*tables_and_rows: Any) -> Any:
+    return _factors(*tables_and_rows).max(axis=0)
 
 
 class _Extremes(NamedTuple):

@@ -66,10 +66,8 @@ class Sweeper:
     def fill_results(self) -> list[str]:
         """Run every cell, on every host. Returns the names of the methods."""
         grid, families = self.problems.grid, list(self.methods.families())
-        # An accelerator drops the runs that have ended, which is cheaper than sorting them here.
-        sorts = self.host.devices[0].platform == "cpu"
         predictor = Predictor(
-            self.problems, self.methods, families, self.options, self.results, sorts
+            self.problems, self.methods, families, self.options, self.results, self.host.devices[0]
         )
         rotates = self.rotate and any(f.example.rotation_equivariant for f in families)
         cells_by_problem = grid.cells_by(self.problems.axes)
@@ -136,7 +134,7 @@ class Sweeper:
             stage(family.example)
             tables = iter(family.plain_tables)
         for methods in tables:
-            own = runs.of_methods(methods.positions - family.positions[0])
+            own = runs.of_methods(family.rows(methods.positions))
             if own.cells.size:
                 run = Run(problems, methods.tree, options, metrics)
                 self._run_group(_Group(run, own, is_sorted, vectors), run._replace(problem=given))
