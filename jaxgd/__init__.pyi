@@ -29,8 +29,11 @@ from .methods.modifiers import proximal as proximal
 from .methods.momentum import chebyshev as chebyshev
 from .methods.momentum import heavy_ball as heavy_ball
 from .methods.momentum import nesterov as nesterov
+from .methods.momentum import triple_momentum as triple_momentum
 from .methods.newton import lagged_newton as lagged_newton
 from .methods.newton import newton as newton
+from .methods.schedules import periodic as periodic
+from .methods.schedules import silver as silver
 from .methods.step_rules import exact_step as exact_step
 from .methods.step_rules import horizon_step as horizon_step
 from .methods.step_rules import polyak as polyak

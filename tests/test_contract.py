@@ -18,6 +18,8 @@ METHODS = {
     "gd": gd,
     "heavy_ball": lambda a: heavy_ball(a, 0.3),
     "nesterov": lambda a: jaxgd.nesterov(a, 0.3),
+    "triple_momentum": lambda a: jaxgd.triple_momentum(a, jaxgd.periodic([0.3, 0.2]), 0.1),
+    "periodic": lambda a: gd(jaxgd.periodic([a / 2, 2 * a])),
     "chebyshev": lambda a: jaxgd.chebyshev(a, 3),
     "schedule": lambda a: gd(lambda count: a - a / (count.astype(float) + 2)),
     "backtracking": lambda a: gd(jaxgd.backtracking(10 * a)),

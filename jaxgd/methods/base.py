@@ -57,6 +57,9 @@ class Recurrence(NamedTuple):
 
     At the start x⁻ = x and g⁻ = 0. With `chebyshev` = 1 these are the limits that Chebyshev's
     coefficients tend to, which determine all the earlier ones.
+
+    Under a schedule each step has its own, which acts on optax's buffer t:
+    t = g + momentum·t⁻ and x⁺ = x − gain·t + lag·t⁻. With constants the two forms agree.
     """
 
     gain: Any
@@ -151,6 +154,15 @@ class Method(eqx.Module):
         `assert_contraction`. A sweep calls it with an array in every hyperparameter.
         """
         return None
+
+    def recurrences(self, count: int) -> Recurrence | None:
+        """Under a schedule, the closed forms of the first `count` steps, along a last axis."""
+        return None
+
+    @property
+    def repeats_after(self) -> int | None:
+        """The period of its schedule: 1 without a schedule, and None if it never repeats."""
+        return 1
 
     @property
     def is_linear(self) -> bool:

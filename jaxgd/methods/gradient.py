@@ -5,6 +5,7 @@ from typing import Any, ClassVar, Self
 import equinox as eqx
 
 from jaxgd.methods.base import Method, Recurrence, Step
+from jaxgd.methods.schedules import common_period, first_values
 from jaxgd.methods.step_rules import Ray, StepSize, as_step_size, is_constant, rule
 from jaxgd.oracle import Oracle
 from jaxgd.trees import Params, Scalar
@@ -44,6 +45,14 @@ class GradientDescent(Method):
 
     def recurrence(self) -> Recurrence | None:
         return Recurrence(gain=self.step_size) if is_constant(self.step_size) else None
+
+    def recurrences(self, count: int) -> Recurrence | None:
+        values = first_values(count, self.step_size)
+        return None if values is None else Recurrence(*values)
+
+    @property
+    def repeats_after(self) -> int | None:
+        return common_period(self.step_size)
 
     @classmethod
     def tuned(cls, mu: Scalar, L: Scalar) -> Self:

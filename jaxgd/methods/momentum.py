@@ -1,18 +1,21 @@
-"""Methods with momentum: heavy ball, Nesterov's method and Chebyshev iteration.
+"""Methods with momentum: heavy ball, Nesterov's method, triple momentum and Chebyshev iteration.
 
-The first two keep optax's buffer, so that schedules agree with it.
+The first three keep optax's buffer, so that schedules agree with it.
 """
 
+import abc
 from functools import partial
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self, cast
 
 import equinox as eqx
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array
 
 from jaxgd import checks, trees
 from jaxgd.methods.base import Method, Recurrence, Step
+from jaxgd.methods.schedules import as_momentum, common_period, first_values
 from jaxgd.methods.step_rules import Choice, Ray, StepSize, as_step_size, is_constant, rule
 from jaxgd.oracle import Oracle
 from jaxgd.trees import Params, Scalar
@@ -21,19 +24,41 @@ from jaxgd.trees import Params, Scalar
 class MomentumState(NamedTuple):
     trace: Params
     step_size: Any
+    momentum: Any = ()
 
 
 class _Momentum(Method):
     step_size: StepSize = eqx.field(converter=as_step_size)
-    momentum: Scalar = eqx.field(converter=partial(checks.scalar, "momentum"))
+    momentum: StepSize = eqx.field(converter=as_momentum)
+
+    @abc.abstractmethod
+    def _direction(self, grad: Params, trace: Params, old_trace: Params, beta: Scalar) -> Params:
+        """What the step size multiplies."""
+
+    @abc.abstractmethod
+    def _closed_form(self, alpha: Any, beta: Any) -> Recurrence: ...
+
+    def recurrence(self) -> Recurrence | None:
+        settings = self.step_size, self.momentum
+        return self._closed_form(*settings) if all(map(is_constant, settings)) else None
+
+    def recurrences(self, count: int) -> Recurrence | None:
+        values = first_values(count, self.step_size, self.momentum)
+        return None if values is None else self._closed_form(*values)
+
+    @property
+    def repeats_after(self) -> int | None:
+        return common_period(self.step_size, self.momentum)
 
     def init(self, x: Params, oracle: Oracle) -> MomentumState:
-        return MomentumState(optax.tree.zeros_like(x), rule(self.step_size).init(x))
+        rules = rule(self.step_size), rule(self.momentum)
+        return MomentumState(optax.tree.zeros_like(x), *(own.init(x) for own in rules))
 
-    def _follow(
-        self, x: Params, direction: Params, trace: Params, state: MomentumState, oracle: Oracle
-    ) -> Step:
-        sizes = rule(self.step_size)
+    def step(self, x: Params, state: MomentumState, oracle: Oracle) -> Step:
+        sizes, momenta = rule(self.step_size), cast(Any, rule(self.momentum))
+        momentum = momenta.choose(None, state.momentum)
+        trace = trees.add_scaled(oracle.grad, momentum.size, state.trace)
+        direction = self._direction(oracle.grad, trace, state.trace, momentum.size)
         if sizes.adaptive:
             if oracle.is_restricted:
                 raise ValueError(
@@ -54,7 +79,7 @@ class _Momentum(Method):
             trace = trees.add_scaled(
                 trace, jnp.where(choice.size == 0, 0, -jnp.reciprocal(choice.size)), lost
             )
-        return choice.along(ray, MomentumState(trace, choice.state))
+        return choice.along(ray, MomentumState(trace, choice.state, momentum.state))
 
 
 class HeavyBall(_Momentum):
@@ -71,12 +96,11 @@ class HeavyBall(_Momentum):
     projects: ClassVar[bool] = True
     takes_penalty: ClassVar[bool] = True
 
-    def step(self, x: Params, state: MomentumState, oracle: Oracle) -> Step:
-        trace = trees.add_scaled(oracle.grad, self.momentum, state.trace)
-        return self._follow(x, trace, trace, state, oracle)
+    def _direction(self, grad: Params, trace: Params, old_trace: Params, beta: Scalar) -> Params:
+        return trace
 
-    def recurrence(self) -> Recurrence | None:
-        return Recurrence(self.step_size, self.momentum) if is_constant(self.step_size) else None
+    def _closed_form(self, alpha: Any, beta: Any) -> Recurrence:
+        return Recurrence(alpha, beta)
 
     @classmethod
     def tuned(cls, mu: Scalar, L: Scalar) -> Self:
@@ -99,16 +123,11 @@ class Nesterov(_Momentum):
     rotation_equivariant: ClassVar[bool] = True
     projects: ClassVar[bool] = True
 
-    def step(self, x: Params, state: MomentumState, oracle: Oracle) -> Step:
-        trace = trees.add_scaled(oracle.grad, self.momentum, state.trace)
-        ahead = trees.add_scaled(oracle.grad, self.momentum, trace)
-        return self._follow(x, ahead, trace, state, oracle)
+    def _direction(self, grad: Params, trace: Params, old_trace: Params, beta: Scalar) -> Params:
+        return trees.add_scaled(grad, beta, trace)
 
-    def recurrence(self) -> Recurrence | None:
-        if not is_constant(self.step_size):
-            return None
-        alpha: Any = self.step_size
-        return Recurrence((1 + self.momentum) * alpha, self.momentum, self.momentum * alpha)
+    def _closed_form(self, alpha: Any, beta: Any) -> Recurrence:
+        return Recurrence((1 + beta) * alpha, beta, beta * alpha)
 
     @classmethod
     def tuned(cls, mu: Scalar, L: Scalar, *, textbook: bool = False) -> Self:
@@ -119,8 +138,40 @@ class Nesterov(_Momentum):
         return cls(4 / (3 * L + mu), (root - 2) / (root + 2))
 
 
+class TripleMomentum(_Momentum):
+    """y = x + γ(x − x⁻), then x⁺ = x + β(x − x⁻) − α∇f(y), where γ is `lookahead`.
+
+    Tuned as by Van Scoy, Freeman and Lynch, it contracts by 1 − 1/√κ on every L-smooth,
+    μ-strongly convex function. As with `nesterov`, the parameters are those at y.
+
+    >>> import jaxgd
+    >>> print(f"{jaxgd.predict_rate(jaxgd.tuned(jaxgd.triple_momentum, 1, 100), [1, 100]):.3f}")
+    0.900
+    """
+
+    lookahead: Scalar = eqx.field(converter=partial(checks.scalar, "lookahead"))
+
+    rotation_equivariant: ClassVar[bool] = True
+
+    def _direction(self, grad: Params, trace: Params, old_trace: Params, beta: Scalar) -> Params:
+        return trees.add_scaled(trace, self.lookahead, optax.tree.sub(trace, old_trace))
+
+    def _closed_form(self, alpha: Any, beta: Any) -> Recurrence:
+        gamma: Any = self.lookahead
+        if np.ndim(alpha) > np.ndim(gamma):  # a schedule's steps lie along the last axis
+            gamma = (gamma if checks.is_traced(gamma) else np.asarray(gamma))[..., None]
+        return Recurrence(alpha * (1 + gamma), beta, alpha * gamma)
+
+    @classmethod
+    def tuned(cls, mu: Scalar, L: Scalar) -> Self:
+        """The best guarantee for functions that need not be quadratic."""
+        rho = 1 - (mu / L) ** 0.5
+        return cls((1 + rho) / L, rho**2 / (2 - rho), rho**2 / ((1 + rho) * (2 - rho)))
+
+
 heavy_ball = HeavyBall
 nesterov = Nesterov
+triple_momentum = TripleMomentum
 
 
 class ChebyshevState(NamedTuple):

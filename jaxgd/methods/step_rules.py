@@ -127,7 +127,7 @@ class Constant(StepRule):
 
     adaptive: ClassVar[bool] = False
 
-    def choose(self, path: Path, state: Any) -> Choice:
+    def choose(self, path: Path | None, state: Any) -> Choice:
         return Choice(self.size)
 
 
@@ -139,7 +139,7 @@ class Schedule(StepRule):
     def init(self, x: Params) -> Array:
         return jnp.int32(0)
 
-    def choose(self, path: Path, state: Array) -> Choice:
+    def choose(self, path: Path | None, state: Array) -> Choice:
         return Choice(self.at(state), optax.safe_increment(state))
 
     def traced(self, x: Params) -> "Schedule":

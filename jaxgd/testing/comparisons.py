@@ -10,7 +10,7 @@ import numpy as np
 from jaxgd.status import Status
 from jaxgd.testing.expectation import Bounded, Expectation
 from jaxgd.theory.measurement import ACCURACY
-from jaxgd.theory.rates import namespace
+from jaxgd.theory.roots import namespace
 
 _PREDICTED = ", where {wanted:.9g} ± {slack:.2g} is predicted"
 _CLAIMS = {"expected": "not the expected {wanted:.9g}", "at_most": "above at_most = {wanted:.9g}"}

@@ -16,7 +16,7 @@ from jaxgd.testing.failure import Finding, assertion, nothing_checked
 from jaxgd.testing.records import Quadratics, as_record, grid_names, per_cell
 from jaxgd.testing.replay import with_replays
 from jaxgd.testing.screening import Evidence, Screened, first_failure, scaled_modes, screen
-from jaxgd.theory.rates import namespace
+from jaxgd.theory.roots import namespace
 
 Claim: TypeAlias = float | np.ndarray | xr.DataArray | Callable[..., Any] | None
 

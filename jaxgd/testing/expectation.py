@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from jaxgd.methods.base import Recurrence
 from jaxgd.testing.paths import ExactPath, Rounding, ScaledModes, length
 from jaxgd.theory.measurement import WINDOW, early_sum
-from jaxgd.theory.rates import Roots, namespace, roots
+from jaxgd.theory.roots import Roots, namespace, roots
 from jaxgd.theory.trajectory import next_state
 
 _SAFETY = 3.5  # on the error of a rate, which is worked out to first order

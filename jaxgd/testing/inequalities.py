@@ -21,7 +21,7 @@ from jaxgd.problems.base import Problem
 from jaxgd.problems.objective import objective
 from jaxgd.solver.solution import Solution
 from jaxgd.testing.failure import Finding, assertion, nothing_checked
-from jaxgd.theory.rates import namespace
+from jaxgd.theory.roots import namespace
 from jaxgd.trees import Params
 
 ProblemLike: TypeAlias = Problem | Callable[[Params], Any]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from jaxgd.methods.base import Recurrence
 from jaxgd.theory.measurement import WINDOW
-from jaxgd.theory.rates import Roots, namespace
+from jaxgd.theory.roots import Roots, namespace
 from jaxgd.theory.trajectory import first_state, next_state, state_after, weight_at
 
 _SAFETY = 2  # on bounds that are for the worst case already

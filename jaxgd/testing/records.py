@@ -22,7 +22,7 @@ from jaxgd.sweeps.dataset import (
 )
 from jaxgd.testing.comparisons import Runs
 from jaxgd.theory.linearization import Linearized, NoRate
-from jaxgd.theory.rates import namespace
+from jaxgd.theory.roots import namespace
 from jaxgd.theory.spectra import modes_under
 
 _RULES = ("tol", "atol", "max_steps", "fixed_steps")

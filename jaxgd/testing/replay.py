@@ -31,7 +31,7 @@ from jaxgd.testing.expectation import NO_THEORY, Bounded, Expectation, nudged_fa
 from jaxgd.testing.records import Record, grid_names, per_cell
 from jaxgd.theory.linearization import Linearized, NoRate
 from jaxgd.theory.measurement import WINDOW, early_sum
-from jaxgd.theory.rates import namespace, roots
+from jaxgd.theory.roots import namespace, roots
 from jaxgd.theory.spectra import eigenpairs
 from jaxgd.theory.stepping import Position, first_position, next_position
 from jaxgd.trees import Params, matmul

@@ -12,7 +12,7 @@ from jaxgd.testing.comparisons import SENTENCES, Comparison, Outcome, Runs, comp
 from jaxgd.testing.expectation import NO_THEORY, Expectation, expect
 from jaxgd.testing.paths import ScaledModes
 from jaxgd.testing.records import Quadratics
-from jaxgd.theory.rates import namespace
+from jaxgd.theory.roots import namespace
 
 # In modes times runs. A CPU's call stays in its cache, and NumPy does one sooner than it compiles.
 _CPU_CALL, _ACCELERATOR_CALL = 2**15, 2**22

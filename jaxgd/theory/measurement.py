@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxgd.theory.rates import larger_root
+from jaxgd.theory.roots import larger_root
 
 WINDOW = 5
 """How many steps a measurement takes."""

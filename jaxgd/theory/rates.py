@@ -4,7 +4,7 @@ Concrete input is worked in NumPy float64, whatever JAX's precision; traced inpu
 """
 
 import enum
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,19 +12,22 @@ import numpy as np
 from jaxgd import checks
 from jaxgd.methods.base import Method, Recurrence
 from jaxgd.methods.optax_bridge import as_method
+from jaxgd.methods.schedules import Periodic
 from jaxgd.problems.base import Problem
 from jaxgd.problems.quadratic import ConstantHessian
 from jaxgd.theory.linearization import Linearized, declared_recurrence
+from jaxgd.theory.periods import Coefficients, first_transitions, one_period, period_factors
+from jaxgd.theory.roots import namespace, roots
 from jaxgd.theory.spectra import spectrum
 from jaxgd.trees import Params, Scalar
 
-
-def namespace(*values: Any) -> Any:
-    return jnp if checks.is_traced(*values) else np
+_EDGE_SAMPLES = 2**12
 
 
 def recurrence_of(method: Any) -> Recurrence:
     """The method's closed form: as declared, or else derived from its step."""
+    if one_period(method) is not None:
+        raise ValueError("this needs constant coefficients, but the method's are periodic")
     recurrence = declared_recurrence(method) or Linearized(method).recurrence
     if declared_recurrence(method) is None and not checks.is_traced(recurrence):
         if np.isnan(recurrence.gain):
@@ -44,40 +47,6 @@ def as_eigenvalues(eigenvalues: Any) -> Any:
     return eigenvalues
 
 
-class Roots(NamedTuple):
-    """The two roots of one mode."""
-
-    s: Any  # their sum
-    p: Any  # their product
-    discriminant: Any  # negative if they are complex
-    larger: Any  # in modulus: the mode's factor
-
-
-@np.errstate(all="ignore")
-def roots(recurrence: Recurrence, eigenvalues: Any) -> Roots:
-    xp = namespace(recurrence, eigenvalues)
-    gain, momentum, lag = (xp.asarray(number, float) for number in recurrence[:3])
-    pull, drag = gain * eigenvalues, lag * eigenvalues
-    s, p = 1 + momentum - pull, momentum - drag
-    if xp is np and not p.any():  # gradient descent, at a tenth of the cost
-        return Roots(s, p, s**2, abs(s))
-    # Two forms of s² − 4p: the second keeps its digits when both roots are near 1.
-    rest = 1 - momentum + pull
-    discriminant = xp.where(s < 1, s**2 - 4 * p, rest**2 - 4 * (pull - drag))
-    # Tuned momentum has a double root, where a square root would magnify rounding.
-    rounding = 8 * xp.finfo(s.dtype).eps * xp.minimum(abs(s), abs(rest)) * (2 + abs(pull))
-    discriminant = xp.where((p > 0) & (abs(discriminant) < rounding), 0, discriminant)
-    return Roots(s, p, discriminant, larger_root(s, p, discriminant))
-
-
-def larger_root(s: Any, p: Any, discriminant: Any) -> Any:
-    """The larger modulus of the roots of r² − s·r + p."""
-    xp = namespace(s, p)
-    real, paired = discriminant > 0, (discriminant <= 0) & (p > 0)
-    root = xp.sqrt(xp.where(real, discriminant, xp.where(paired, p, 1)))
-    return xp.where(paired, root, xp.where(p == 0, abs(s), (abs(s) + xp.where(real, root, 0)) / 2))
-
-
 def mode_factors(method: Any, eigenvalues: Any, *, like: Params = None) -> Any:
     """By how much each eigenmode shrinks per step, in the long run.
 
@@ -86,6 +55,8 @@ def mode_factors(method: Any, eigenvalues: Any, *, like: Params = None) -> Any:
     eigenvalues = as_eigenvalues(eigenvalues)
     if (recurrence := declared_recurrence(method)) is not None:
         return roots(recurrence, eigenvalues).larger
+    if (period := one_period(method)) is not None:
+        return period_factors(period, eigenvalues)
     linear = Linearized(method, like)
     recurrence = linear.recurrence
     factors, fits = roots(recurrence, eigenvalues).larger, ~jnp.isnan(recurrence.gain)
@@ -105,7 +76,8 @@ def predict_rate(method: Any, eigenvalues: Any, *, at: Params = None) -> Any:
     preconditioner. At a minimiser `at` of a function that is not quadratic, that is the local rate.
 
     Raises:
-        ValueError: with the reason, if there is no fixed linear rate, as for Adam or a schedule.
+        ValueError: with the reason, if there is no fixed linear rate, as for Adam or a
+            schedule that is not `periodic`.
 
     >>> import jaxgd, optax
     >>> print(f"{jaxgd.predict_rate(jaxgd.gd(0.4), [1, 4]):.3f}")
@@ -124,6 +96,11 @@ def predict_rate(method: Any, eigenvalues: Any, *, at: Params = None) -> Any:
         raise ValueError(
             f"the Hessian's spectrum did not converge: its ends are {found.min:.3g} ± "
             f"{found.min_error:.1g} and {found.max:.3g} ± {found.max_error:.1g}"
+        )
+    if found.eigenvalues is None and method.repeats_after != 1:
+        raise ValueError(
+            "under a period any mode may be the slowest, and only the ends of this spectrum are "
+            "known: pass all its eigenvalues, or a fine grid between the ends for an upper bound"
         )
     ends = jnp.where(found.converged, jnp.stack([found.min, found.max]), jnp.nan)
     eigenvalues = ends if found.eigenvalues is None else found.eigenvalues
@@ -145,9 +122,27 @@ def tuned(constructor: Any, mu: Scalar, L: Scalar, **options: Any) -> Any:
 def max_stable_curvature(method: Method) -> Any:
     """The eigenvalue from which a mode no longer shrinks: 2/α for gradient descent.
 
-    It is 0 for a method that shrinks none, as with a negative step or a momentum of 1.
+    It is 0 for a method that shrinks none, as with a negative step or a momentum of 1. Under a
+    period it is the least such eigenvalue, and some greater ones may shrink again.
     """
-    return stable_curvature(recurrence_of(method))
+    period = one_period(method)
+    return stable_curvature(recurrence_of(method)) if period is None else _first_unstable(period)
+
+
+def _first_unstable(period: Coefficients) -> Any:
+    """The first of a fine grid of curvatures that does not shrink, in ever narrower ranges."""
+    xp, count = namespace(period), len(period.gain)
+    # By Markov's inequality, no polynomial of this degree and slope stays bounded for longer.
+    slope = abs(period.gain - period.lag).sum()
+    low, high = 0.0, 8 * count**2 / xp.where(slope > 0, slope, 1)
+    places = xp.concatenate([xp.zeros(1), xp.geomspace(1e-3 / count**2, 1, _EDGE_SAMPLES)])
+    for _ in range(5):
+        curvatures = low + (high - low) * places
+        shrinks = period_factors(period, curvatures[1:-1]) < 1
+        last = xp.argmin(xp.append(shrinks, False))
+        low, high = curvatures[last], curvatures[last + 1]
+        places = xp.linspace(0, 1, _EDGE_SAMPLES)
+    return low
 
 
 def stable_curvature(recurrence: Recurrence) -> Any:
@@ -168,9 +163,10 @@ def max_stable_step(method: Any, L: Scalar) -> Any:
     0.75
     """
     L = checks.at_least("L", L, 0, strictly=True)
-    if not hasattr(method, "step_size"):
+    if not hasattr(method, "step_size") or isinstance(method.step_size, Periodic):
         raise TypeError(
-            "method has no step_size; its own step is stable up to max_stable_curvature(method)"
+            "method has no single step_size; its own steps are stable up to "
+            "max_stable_curvature(method)"
         )
     return max_stable_curvature(method) * method.step_size / L
 
@@ -195,17 +191,19 @@ class Regime(enum.IntEnum):
 
 
 def mode_regimes(method: Method, eigenvalues: Any) -> Any:
-    """The `Regime` of each eigenmode, as an array of integers.
+    """The `Regime` of each eigenmode, as an array of integers. A period counts as one step.
 
     >>> import jaxgd
     >>> [Regime(r).name for r in mode_regimes(jaxgd.gd(1), [0.5, 1, 1.5, 2, 3])]
     ['MONOTONE', 'ONE_STEP', 'ALTERNATING', 'CYCLE', 'DIVERGENT']
     """
-    recurrence, eigenvalues = recurrence_of(method), as_eigenvalues(eigenvalues)
-    xp = namespace(recurrence, eigenvalues)
-    s, _, discriminant, factor = roots(recurrence, eigenvalues)
+    law, eigenvalues = one_period(method) or recurrence_of(method), as_eigenvalues(eigenvalues)
+    xp, pull = namespace(law, eigenvalues), np.sum(law.gain) * eigenvalues
+    if isinstance(law, Coefficients):
+        s, _, discriminant, factor = first_transitions(law, eigenvalues)[0].roots(eigenvalues)
+    else:
+        s, _, discriminant, factor = roots(law, eigenvalues)
     rounding = 4 * xp.finfo(s.dtype).eps
-    pull = recurrence.gain * eigenvalues
     cases = {
         Regime.FLAT: pull == 0,
         Regime.CYCLE: (abs(factor - 1) <= rounding) & ((s < 0) | (discriminant < 0)),

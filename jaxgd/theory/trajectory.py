@@ -1,6 +1,7 @@
 """The exact state of every eigenmode after any number of steps."""
 
-from typing import Any
+from functools import partial
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,19 @@ from jax import Array, lax
 
 from jaxgd import checks, tracing, trees
 from jaxgd.methods.base import Method, Recurrence
-from jaxgd.theory.rates import as_eigenvalues, namespace, recurrence_of, roots
+from jaxgd.methods.optax_bridge import as_method
+from jaxgd.theory.periods import (
+    Coefficients,
+    Transition,
+    first_transitions,
+    one_period,
+    period_factors,
+    repeated,
+)
+from jaxgd.theory.rates import as_eigenvalues, recurrence_of
+from jaxgd.theory.roots import namespace, roots
+
+Law: TypeAlias = Recurrence | Coefficients
 
 _LONGEST_WALK = 2**20
 _LONGEST_FORECAST = 2**31 - 1
@@ -68,14 +81,62 @@ def state_after(recurrence: Recurrence, eigenvalues: Array, steps: Array) -> tup
     return a * error + b * (n * error + kept * change), a * change - b * (pull * error + n * change)
 
 
-def errors_after(recurrence: Recurrence, eigenvalues: Array, start: Array, steps: Array) -> Array:
-    """Each mode of `start` after `steps` steps. An absent mode stays absent, however unstable."""
-    factor = weight_at(recurrence, steps) * state_after(recurrence, eigenvalues, steps)[0]
-    factor = jnp.where(steps == 0, 1, factor)
-    return jnp.where(start == 0, 0, start * factor)
+class _ConstantModes:
+    """Each mode's error from a start of 1: at any step, or walked from the `first` step on."""
+
+    def __init__(self, recurrence: Recurrence, eigenvalues: Array) -> None:
+        self._law, self._eigenvalues = recurrence, eigenvalues
+        self.factors = roots(recurrence, eigenvalues).larger
+        self.is_geometric = (recurrence.momentum == 0) & (recurrence.lag == 0)
+        self.first = first_state(recurrence, eigenvalues)
+
+    def after(self, steps: Array) -> Array:
+        state = state_after(self._law, self._eigenvalues, steps)
+        return jnp.where(steps == 0, 1, self.error(state, steps))
+
+    def following(self, state: Any, steps: Array) -> Any:
+        return next_state(self._law, self._eigenvalues, *state)
+
+    def error(self, state: Any, steps: Array) -> Array:
+        return weight_at(self._law, steps) * state[0]
 
 
-_errors_at = jax.jit(jax.vmap(errors_after, (None, None, None, 0)))
+class _PeriodicModes:
+    """Likewise under a period."""
+
+    def __init__(self, period: Coefficients, eigenvalues: Array) -> None:
+        self._law, self._eigenvalues, self._count = period, eigenvalues, len(period.gain)
+        self.factors, self.is_geometric = period_factors(period, eigenvalues), False
+        self._whole, self._parts = first_transitions(period, eigenvalues)
+        self._then = partial(Transition.then, eigenvalues=eigenvalues)
+        self.first = self._part(1) if self._count > 1 else self._whole
+
+    def _part(self, steps: Any) -> Transition:
+        return jax.tree.map(lambda rows: rows[steps], self._parts)
+
+    def after(self, steps: Array) -> Array:
+        periods = repeated(self._then, self._part(0), self._whole, steps // self._count)
+        return self._then(periods, self._part(steps % self._count)).g_g
+
+    def following(self, state: Any, steps: Array) -> Any:
+        step = (column[steps % self._count] for column in self._law)
+        return self._then(state, Transition.of_step(step, self._eigenvalues))
+
+    def error(self, state: Any, steps: Array) -> Array:
+        return state.g_g
+
+
+def _modes(law: Law, eigenvalues: Array) -> _ConstantModes | _PeriodicModes:
+    if isinstance(law, Coefficients):
+        return _PeriodicModes(law, eigenvalues)
+    return _ConstantModes(law, eigenvalues)
+
+
+@jax.jit
+def _errors_at(law: Law, eigenvalues: Array, start: Array, steps: Array) -> Array:
+    """An absent mode stays absent, however unstable."""
+    factors = jax.vmap(_modes(law, eigenvalues).after)(steps)
+    return jnp.where(start[None] == 0, 0, start[None] * factors)
 
 
 def _modal_start(eigenvalues: Any, start: Any) -> tuple[Array, Array]:
@@ -104,15 +165,26 @@ def modal_errors(method: Method, eigenvalues: Any, start: Any, steps: Any) -> Ar
         not checks.is_traced(steps) and np.any(np.asarray(steps) < 0)
     ):
         raise ValueError(f"steps must be whole numbers from 0, not {steps}")
-    errors = _errors_at(recurrence_of(method), *_modal_start(eigenvalues, start), steps.ravel())
+    law = one_period(method) or _up_to(method, steps) or recurrence_of(method)
+    errors = _errors_at(law, *_modal_start(eigenvalues, start), steps.ravel())
     return errors.reshape(*steps.shape, -1)
+
+
+def _up_to(method: Any, steps: Array) -> Coefficients | None:
+    """A schedule that never repeats, as a period that is longer than all these steps."""
+    method = as_method(method)
+    if method.repeats_after is not None or checks.is_traced(steps):
+        return None
+    count = checks.whole_number("steps", np.max(steps, initial=0), 0, _LONGEST_WALK) + 1
+    recurrences = method.recurrences(count)
+    return None if recurrences is None else Coefficients.of(recurrences)
 
 
 def forecast_steps(method: Method, eigenvalues: Any, tol: Any, start: Any = None) -> Array:
     """The first step at which the error is at most `tol` times what it was at the start.
 
     Args:
-        method: one with a `Recurrence`.
+        method: one with a `Recurrence`, constant or periodic.
         eigenvalues: of the Hessian.
         tol: the reduction wanted.
         start: the starting error along each eigenvector, or the starting gradient to forecast
@@ -131,14 +203,12 @@ def forecast_steps(method: Method, eigenvalues: Any, tol: Any, start: Any = None
     modes = _modal_start(
         eigenvalues, jnp.ones(jnp.shape(jnp.asarray(eigenvalues))) if worst else start
     )
-    return _forecast(recurrence_of(method), *modes, tol, worst)
+    return _forecast(one_period(method) or recurrence_of(method), *modes, tol, worst)
 
 
 @tracing.jit
-def _forecast(
-    recurrence: Recurrence, eigenvalues: Array, start: Array, tol: Array, worst: bool
-) -> Array:
-    measure = trees.max_abs if worst else trees.norm
+def _forecast(law: Law, eigenvalues: Array, start: Array, tol: Array, worst: bool) -> Array:
+    modes, measure = _modes(law, eigenvalues), trees.max_abs if worst else trees.norm
 
     def reached(errors: Array) -> Array:
         return measure(jnp.where(start == 0, 0, errors)) <= tol * measure(start)
@@ -146,7 +216,7 @@ def _forecast(
     def halve(_: int, bracket: tuple[Array, Array]) -> tuple[Array, Array]:
         low, high = bracket
         middle = low + (high - low) // 2
-        good = reached(errors_after(recurrence, eigenvalues, start, middle))
+        good = reached(start * modes.after(middle))
         return jnp.where(good, low, middle), jnp.where(good, middle, high)
 
     bracket = (jnp.int32(0), jnp.int32(_LONGEST_FORECAST))
@@ -154,19 +224,16 @@ def _forecast(
 
     # Bisection finds some crossing, but the error may dip below the tolerance sooner.
     def searching(carry: Any) -> Array:
-        steps, (error, _) = carry
-        error *= weight_at(recurrence, steps)
+        steps, error = carry[0], modes.error(carry[1], carry[0])
         growing = measure(jnp.where(growth, start * error, 0)) > 1e6 * measure(start)
         return (steps < jnp.minimum(crossing, longest)) & ~reached(start * error) & ~growing
 
     def walk(carry: Any) -> Any:
-        return carry[0] + 1, next_state(recurrence, eigenvalues, *carry[1])
+        return carry[0] + 1, modes.following(carry[1], carry[0])
 
-    growth = (start != 0) & (roots(recurrence, eigenvalues).larger > 1)
-    monotone = (recurrence.momentum == 0) & (recurrence.lag == 0) & ~growth.any()
-    longest = jnp.where(monotone, 0, _LONGEST_WALK)
-    first = (jnp.int32(1), first_state(recurrence, eigenvalues))
-    steps, (error, _) = lax.while_loop(searching, walk, first)
-    error *= weight_at(recurrence, steps)
+    growth = (start != 0) & (modes.factors > 1)
+    longest = jnp.where(modes.is_geometric & ~growth.any(), 0, _LONGEST_WALK)
+    steps, state = lax.while_loop(searching, walk, (jnp.int32(1), modes.first))
+    error = modes.error(state, steps)
     steps = jnp.where(reached(start), 0, jnp.where(reached(start * error), steps, crossing))
     return jnp.where(steps == _LONGEST_FORECAST, jnp.inf, steps.astype(float))
