@@ -31,6 +31,10 @@ class _Modifier(Method):
     def has_linear_rate(self) -> bool:  # type: ignore[override]
         return self.method.has_linear_rate
 
+    @property
+    def repeats_after(self) -> int | None:
+        return self.method.repeats_after
+
     def check_start(self, x: Params) -> None:
         self.method.check_start(x)
 
@@ -199,6 +203,9 @@ class Preconditioned(_Modifier):
     def recurrence(self) -> Recurrence | None:
         return self.method.recurrence()
 
+    def recurrences(self, count: int) -> Recurrence | None:
+        return self.method.recurrences(count)
+
     def init(self, x: Params, oracle: Oracle) -> PreconditionedState:
         inner = self.method.init(x, oracle)
         if isinstance(self.M, Jacobi) and oracle.known_function is None:
@@ -236,6 +243,11 @@ class Averaged(_Modifier):
     >>> print(jaxgd.solve(lambda x: x**2 / 2, jaxgd.averaged(jaxgd.gd(0.5)), x0=4.0, steps=2).x)
     3.0
     """
+
+    @property
+    def repeats_after(self) -> int:
+        """The mean follows no schedule, whatever the iterates do."""
+        return 1
 
     def init(self, x: Params, oracle: Oracle) -> AveragedState:
         constraint = self.feasible_set()

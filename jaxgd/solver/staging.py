@@ -103,6 +103,11 @@ class TracedMethod(Method):
     geometric_modes: bool = eqx.field(static=True)  # type: ignore[misc]
     has_linear_rate: bool = eqx.field(static=True)  # type: ignore[misc]
     has_recurrence: bool = eqx.field(static=True)
+    period: int | None = eqx.field(static=True)
+
+    @property
+    def repeats_after(self) -> int | None:
+        return self.period
 
     @property
     def is_linear(self) -> bool:
@@ -152,6 +157,7 @@ def _trace_whole(method: Method, problem: Problem) -> TracedMethod:
         geometric_modes=bool(method.geometric_modes),
         has_linear_rate=bool(method.has_linear_rate),
         has_recurrence=method.is_linear,
+        period=method.repeats_after,
     )
 
 

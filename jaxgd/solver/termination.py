@@ -254,7 +254,8 @@ class Termination:
         for outcome, happened in reversed(outcomes.items()):
             status = jnp.where(happened, jnp.int32(outcome), status)
         # Growth that proved nothing is looked at again when there is as much more.
-        renewed = is_first | ((now.grad_norm >= limit) & (now.value > first.value))
+        renewed = (now.grad_norm >= limit) & (now.value > first.value)
+        renewed = is_first if self._linear_period > 1 else is_first | renewed
         high = jnp.where(renewed, jnp.where(growth > 0, growth / _MARGIN, jnp.inf), before.high)
         verdict = verdict._replace(status=status, low=low, high=high, cause=cause)
         if before.anchor is None:
@@ -270,15 +271,22 @@ class Termination:
         found = jnp.where(failed & (found == Cause.UNKNOWN.value), Cause.NO_STEP.value, found)
         return jnp.where(verdict.status == Status.CONVERGED.value, Cause.UNKNOWN.value, found)
 
+    @property
+    def _linear_period(self) -> int:
+        """The number of steps that make one fixed linear map; 0 if none do."""
+        run, period = self.run, self.run.method.repeats_after or 0
+        is_linear = run.method.is_linear or (period > 1 and run.restriction is None)
+        return period if run.problem.is_quadratic and is_linear else 0
+
     def _has_diverged(
         self, point: Point, glance: Glance, verdict: Verdict, finite: Array, ending: Array
     ) -> Array:
-        """Growth alone proves it only for a linear recurrence."""
+        """Growth alone proves it only for a linear recurrence, at the end of a period."""
         run, first, now = self.run, verdict.first, verdict.latest
         grew, has_grown = now.grad_norm >= verdict.limit, verdict.high > 2 * verdict.limit
         rose = now.value > first.value
-        if run.problem.is_quadratic and run.method.is_linear:
-            escaped = grew & rose
+        if period := self._linear_period:
+            escaped = grew & rose & (period == 1 or point.iterate.steps % period == 0)
         else:
             # Beside a start near the solution any gradient is huge, so x must have gone far too.
             start = trees.flat(run.start)
