@@ -12,6 +12,7 @@ def _divide(a, b):
 
 
 OPERATIONS = COMPARISONS | {
+    "add": lambda a, b: a ^ b if a.dtype == bool else a + b,
     "sub": np.subtract,
     "mul": np.multiply,
     "div": _divide,

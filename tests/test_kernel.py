@@ -43,7 +43,7 @@ def on_floats(a, b):
     unary += ["abs", "sign", "neg", "square", "logistic", "is_finite", "round"]
     binary = ["add", "sub", "mul", "div", "max", "min", "pow", "atan2"]
     return (
-        {name: getattr(lax, name)(a) for name in unary}
+        {name: getattr(lax if hasattr(lax, name) else jnp, name)(a) for name in unary}
         | {name: getattr(lax, name)(a, b) for name in [*binary, *arithmetic.COMPARISONS]}
         | {f"power {n}": a**n for n in (-3, 0, 1, 2, 5)}
         | {
@@ -51,6 +51,8 @@ def on_floats(a, b):
             "to even": jnp.round(a),
             "clamp": lax.clamp(-jnp.ones_like(a), a, b),
             "extremes": jnp.argmax(jnp.stack([a, b, a])) + 3 * jnp.argmin(jnp.stack([a, b, a])),
+            "polynomial": jnp.polyval(jnp.array([2, 1, 3], a.dtype), jnp.clip(a, 0, 1e3)),
+            "searched": jnp.searchsorted(jnp.array([-2, 0, 0.5, np.inf, np.nan], a.dtype), a),
             "softplus": jax.nn.softplus(a),
             "flags": ~(a < b) & (a != 0) | (b > 1) ^ (a > 1),
             **{f"as {kind}": a.astype(kind) for kind in ("int32", "uint32", "float32", "bool")},
@@ -94,20 +96,33 @@ def on_arrays(x, A, k):
     def halved(carry):
         return carry[0] + 1, carry[1] / 2
 
+    def shrunk(y):
+        return lax.while_loop(lambda carry: jnp.sum(carry[1] ** 2) > 1e-3, halved, (k, y))
+
     cases = [lambda: x[::-1], lambda: x + x.sum(), lambda: jnp.roll(x, 3)]
     return {
         "moves": (x[1:] - x[:-1], x[2::3], jnp.r_[x, A[1], x[0]], A.T, jnp.tile(x, 2), x[:0]),
         "pad": lax.pad(A, x[0], [(1, -1, 1), (-2, 3, 0)]),
         "sums": (A.sum(), A.sum(0), A.sum(1), x.prod(), (-abs(x)).max(), abs(A).min(1)),
-        "flags": ((A > 0).all(1), (x > 1).any(), (x > 0).sum()),
+        "flags": ((A > 0).all(1), (x > 1).any(), (x > 0).sum(), (A > 0) @ (x > 0)),
         "running": (jnp.cumsum(x), lax.cummax(A, 0, reverse=True)),
         "products": (A @ x, x[:3] @ A, A @ A.T, jnp.einsum("ij,ij->i", A, A), jnp.outer(x, x)),
         "fixed index": (x[jnp.arange(12) * 2 - 13], x.at[np.array([1, 1, 9])].add(x[:3])),
-        "index": (x[k], x.at[k].get(mode="fill", fill_value=7), A[:, k], x.at[k].set(0.5)),
+        "divided index": x[(jnp.arange(11) // 2 + 7) % 11],
+        "updates": (x.at[k].apply(jnp.sin), x.at[2:5].mul(x[0]), A.at[1, np.array([3, 20])].max(0)),
+        "along": (jnp.take_along_axis(A, np.array([[1], [5], [-2]]), 1), jnp.diagonal(A, 1)),
+        "index": (
+            x[k],
+            (2 * x)[k],
+            A[k][k],
+            x.at[k].get(mode="fill", fill_value=7),
+            A[:, k],
+            x.at[k].set(0.5),
+        ),
         "window": (lax.dynamic_slice(x, [k], [9]), lax.dynamic_update_slice(x, x[:2], [k])),
         "gradient": jax.grad(lambda x: jnp.tanh(A @ x)[k % 3] * x[-1])(x),
         "switch": lax.switch(k, cases),
-        "while": lax.while_loop(lambda carry: carry[1] @ carry[1] > 1e-3, halved, (k, x)),
+        "while": (shrunk(x), jax.vmap(shrunk)(x), jax.vmap(shrunk)(A)),
         "scan": lax.scan(lambda y, row: (y * row, y @ row), x, A, reverse=True),
     }
 
@@ -145,7 +160,7 @@ def test_a_map_has_every_status_and_passes_the_assertion():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("dim", "seed", "lanes"), [(32, None, 2), (90, 0, 8)])
+@pytest.mark.parametrize(("dim", "seed", "lanes"), [(32, None, 4), (90, 0, 16)])
 def test_threads_share_a_run_that_is_too_large_for_one(monkeypatch, dim, seed, lanes):
     used, map_runs = set(), kernel.map_runs
     monkeypatch.setattr(kernel, "map_runs", lambda *a: used.add(a[2]) or map_runs(*a))
@@ -159,6 +174,7 @@ OPTIMIZERS = {
     "clipped adamw": lambda a: optax.chain(optax.clip_by_global_norm(1), optax.adamw(a / 3)),
     "cosine": lambda a: optax.sgd(optax.cosine_decay_schedule(a, 50, 0.5), 0.3),
     "table": lambda a: gd(lambda k: a * jnp.array([1.0, 0.5, 1.5])[k % 3]),
+    "long table": lambda a: gd(lambda k: a * jnp.asarray(np.linspace(1, 0.5, 3000))[k]),
 }
 BY_XLA = ("newton", "lagged_newton")  # they factor a matrix
 
@@ -207,7 +223,12 @@ def test_an_argument_that_is_too_large_counts_only_if_it_is_read():
     x, large = np.arange(3.0), np.ones((600, 3))
     assert_array_equal(both_ways(lambda x, _: 2 * x, 1, x, large)[0], [0, 2, 4])
     with pytest.raises(kernel.Unsupported, match="so large an array"):
-        both_ways(lambda x, large: x + large[0], 1, x, large)
+        both_ways(lambda x, large: x + large.sum(), 1, x, large)
+
+
+def test_a_long_table_is_read_from_memory_a_row_at_a_time():
+    k, table = np.array([-1, 5, 4000, 9999]), np.random.default_rng(0).normal(size=(5000, 9, 4))
+    assert_array_equal(*both_ways(lambda k, table: table[k], 4, k, table))
 
 
 @pytest.mark.slow

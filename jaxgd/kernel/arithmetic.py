@@ -9,7 +9,7 @@ import numpy as np
 from jaxgd.kernel.code import BOOL, COMPARISONS, Code, Unsupported
 
 FUNCTIONS = (
-    *("sqrt", "rsqrt", "cbrt", "exp", "exp2", "expm1", "log", "log1p", "erf", "erfc"),
+    *("sqrt", "rsqrt", "cbrt", "exp", "exp2", "expm1", "log", "log2", "log1p", "erf", "erfc"),
     *("sin", "cos", "tan", "asin", "acos", "atan", "atan2"),
     *("sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "floor", "ceil"),
 )
@@ -27,6 +27,10 @@ def _add(code: Code, a: int, b: int) -> int:
     if code.constants.get(a) == 0:
         return b
     return a if code.constants.get(b) == 0 else code.apply("add", a, b)
+
+
+def _multiply_add(code: Code, a: int, b: int, c: int) -> int:
+    return _add(code, code.apply("mul", a, b), c)
 
 
 def _abs(code: Code, x: int) -> int:
@@ -60,6 +64,14 @@ def _pow(code: Code, x: int, y: int) -> int:
     if code.constants.get(y) in (1, 2, 3):
         return _integer_pow(code, x, int(code.constants[y]))
     return code.apply("pow", x, _convert(code, y, code.dtypes[x]))
+
+
+def _polynomial(code: Code, x: int, *coefficients: int, **_: Any) -> int:
+    """By Horner's rule. The constant term comes first."""
+    result = coefficients[-1]
+    for coefficient in reversed(coefficients[:-1]):
+        result = _multiply_add(code, result, x, coefficient)
+    return result
 
 
 def _divide(name: str, code: Code, a: int, b: int) -> int:
@@ -108,6 +120,19 @@ def _bitcast(code: Code, x: int, new_dtype: Any) -> int:
     return code.apply("bitcast", x, dtype=np.dtype(new_dtype))
 
 
+def _in_total_order(name: str, code: Code, a: int, b: int) -> int:
+    """The comparison that `searchsorted` makes, in which −0 < 0 and a NaN lies beyond ∞."""
+
+    def rank(x: int) -> int:
+        if code.dtypes[x].kind != "f":
+            return x
+        bits = _bitcast(code, x, f"i{code.dtypes[x].itemsize}")
+        flipped = code.apply("xor", bits, _like(code, np.iinfo(code.dtypes[bits]).max, bits))
+        return code.apply("select", code.apply("lt", bits, _like(code, 0, bits)), flipped, bits)
+
+    return code.apply(name, rank(a), rank(b))
+
+
 def _select_n(code: Code, which: int, *cases: int) -> int:
     if code.dtypes[which] == BOOL:
         return code.apply("select", which, cases[-1], cases[0])
@@ -125,6 +150,7 @@ def _direct(name: str, code: Code, *operands: int, **_: Any) -> int:
 RULES: dict[str, Callable[..., int]] = {name: functools.partial(_direct, name) for name in _DIRECT}
 """For each primitive, `rule(code, *registers, **parameters)` gives the register of the result."""
 RULES |= {name: functools.partial(_shift, name) for name in SHIFTS}
+RULES |= {f"{name}_to": functools.partial(_in_total_order, name) for name in ("eq", "lt", "le")}
 RULES |= {
     "abs": _abs,
     "add": _add,
@@ -133,6 +159,7 @@ RULES |= {
     "clamp": lambda code, low, x, high: code.apply("min", code.apply("max", x, low), high),
     "convert_element_type": _convert,
     "div": functools.partial(_divide, "div"),
+    "fmuladd": _multiply_add,
     "integer_pow": _integer_pow,
     "is_finite": lambda code, x: code.apply("lt", _abs(code, x), _like(code, np.inf, x)),
     "logistic": _logistic,
@@ -140,6 +167,7 @@ RULES |= {
     "one_minus_square": lambda code, x: code.apply(
         "mul", *(code.apply(name, _like(code, 1, x), x) for name in ("add", "sub"))
     ),
+    "polynomial": _polynomial,
     "pow": _pow,
     "rem": functools.partial(_divide, "rem"),
     "round": lambda code, x, rounding_method: code.apply(

@@ -18,6 +18,9 @@ _ON_INTEGERS: dict[str, Any] = COMPARISONS | {
     "add": np.add,
     "sub": np.subtract,
     "mul": np.multiply,
+    "div": lambda a, b: (a - np.fmod(a, b)) // b,
+    "rem": np.fmod,
+    "neg": np.negative,
     "max": np.maximum,
     "min": np.minimum,
     "and": np.bitwise_and,
@@ -109,6 +112,8 @@ class Code:
         """The register of the result, which by default has the dtype of the last operand."""
         if dtype is None:
             dtype = BOOL if name in COMPARISONS else self.dtypes[operands[-1]]
+        if name == "add" and dtype == BOOL:  # a sum of single bits would wrap round
+            name = "or"
         key = name, operands, dtype, detail
         if key in self._known:
             return self._known[key]

@@ -10,11 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxgd.kernel.arrays import Places, is_spread, require_small, share
-from jaxgd.kernel.code import Code, Unsupported
+from jaxgd.kernel.arithmetic import RULES
+from jaxgd.kernel.arrays import Places, Shape, is_spread, require_small, share
+from jaxgd.kernel.code import INDEX, Code, Unsupported
 from jaxgd.kernel.translate import Translator
 
-_LARGEST_ARGUMENT = 512  # registers of a thread
+_MOST_REGISTERS = 512  # of a thread, for one argument
 
 
 class Rows(NamedTuple):
@@ -67,10 +68,24 @@ def map_runs(fn: Callable[..., Any], runs: int, lanes: int, *args: Any) -> Any:
     )
 
 
+def _require_addresses(entries: int) -> None:
+    if entries > np.iinfo(INDEX).max:
+        raise Unsupported("so many runs at a time")
+
+
 def _launch(code: Code, runs: int, inputs: Sequence[Any], outputs: Sequence[Any]) -> Sequence[Any]:
     from jaxgd.kernel import mosaic  # noqa: PLC0415 (it is slow to import, and may fail to)
 
     return mosaic.launch(code, runs, inputs, outputs)
+
+
+class _Source(NamedTuple):
+    """Where a run's array lies in `array`. Holding its `places` keeps their `id` in use."""
+
+    array: Array
+    first: int
+    stride: int
+    places: Places
 
 
 class _Memory(Translator):
@@ -78,7 +93,9 @@ class _Memory(Translator):
 
     def __init__(self, code: Code, runs: int) -> None:
         super().__init__(code)
-        self._runs, self._inputs = runs, list[Array]()
+        self._runs = runs
+        self._inputs: dict[int, tuple[int, Array]] = {}  # each with its number, by its `id`
+        self._sources: dict[int, _Source] = {}  # by the `id` of the places that were loaded
         # The spare threads of the last block repeat the last run.
         self._run = code.apply("min", code.run, code.constant(runs - 1))
 
@@ -95,20 +112,40 @@ class _Memory(Translator):
         first = code.apply("mul", row, code.constant(math.prod(shape)))
         return self._load(leaf.table, shape, first, 1)
 
-    def _load(self, array: Array, shape: tuple[int, ...], first: int, stride: int) -> Places:
-        if registers(jax.ShapeDtypeStruct(shape, array.dtype), self.code.lanes) > _LARGEST_ARGUMENT:
-            absent = self.code.apply("absent", dtype=array.dtype)  # harmless unless it is read
-            return np.broadcast_to(np.int32(absent * self.code.lanes), shape)
-        number = len(self._inputs)
-        self._inputs += [array.ravel()] * bool(array.size)
-        load = functools.partial(self.code.apply, "load", dtype=array.dtype, detail=number)
-        return self.places([load(at) for at, _ in self._addresses(shape, first, stride)], shape)
+    def _load(self, array: Array, shape: Shape, first: int, stride: int) -> Places:
+        code = self.code
+        if (
+            not 0
+            < registers(jax.ShapeDtypeStruct(shape, array.dtype), code.lanes)
+            <= _MOST_REGISTERS
+        ):
+            absent = code.apply("absent", dtype=array.dtype)  # harmless unless it is read
+            places = np.broadcast_to(np.int32(absent * code.lanes), shape)
+        else:
+            _require_addresses(array.size)
+            number, _ = self._inputs.setdefault(id(array), (len(self._inputs), array))
+            load = functools.partial(code.apply, "load", dtype=array.dtype, detail=number)
+            addresses = self._addresses(shape, first, stride)
+            places = self.places([load(address) for address, _ in addresses], shape)
+        self._sources[id(places)] = _Source(array, first, stride, places)
+        return places
 
-    def _addresses(self, shape: Any, first: int, stride: int) -> list[tuple[int, int]]:
+    def _on_dynamic_slice(self, operands: list[Places], equation: Any) -> Places:
+        """Rows of an argument are read from memory, so a table of any length takes no registers."""
+        (a, *starts), sizes, code = operands, equation.params["slice_sizes"], self.code
+        source = self._sources.get(id(a))
+        if source is None or not starts or sizes[1:] != a.shape[1:]:
+            return super()._on_dynamic_slice(operands, equation)
+        (start,), dtype = self.registers(starts[0]), self.dtype(starts[0])
+        low, high = (code.constant(end, dtype) for end in (0, len(a) - sizes[0]))
+        row = RULES["convert_element_type"](code, RULES["clamp"](code, low, start, high), INDEX)
+        offset = code.apply("mul", row, code.constant(math.prod(sizes[1:]) * source.stride))
+        first = code.apply("add", source.first, offset)
+        return self._load(source.array, sizes, first, source.stride)
+
+    def _addresses(self, shape: Shape, first: int, stride: int) -> list[tuple[int, int]]:
         """For each register of an array, where its entry lies, and how many lanes have one."""
         require_small(shape)
-        if math.prod(shape) * stride >= 2**31:
-            raise Unsupported("so many runs at a time")
         code, lanes, found = self.code, self.code.lanes, []
         entries = np.arange(math.prod(shape)).reshape(shape)
         spread = is_spread(shape, lanes)
@@ -125,6 +162,7 @@ class _Memory(Translator):
         """Launch the kernel. It returns a vector for each output that is not empty."""
         code, shapes = self.code, list[Any]()
         for array, dtype in zip(outputs, dtypes, strict=True):
+            _require_addresses(array.size * self._runs)
             number = len(self._inputs) + len(shapes)
             shapes += [jax.ShapeDtypeStruct((array.size * self._runs,), dtype)] * bool(array.size)
             addresses = self._addresses(array.shape, self._run, self._runs)
@@ -134,4 +172,5 @@ class _Memory(Translator):
                     value = code.apply("select", self.lane_below(count), value, last)
                 code.store(number, address, value)
         code.finish()
-        return _launch(code, self._runs, self._inputs, shapes)
+        inputs = [array.ravel() for _, array in self._inputs.values()]
+        return _launch(code, self._runs, inputs, shapes)

@@ -8,17 +8,19 @@ from typing import Any
 import jax
 import numpy as np
 from jax.extend.core import Literal
+from jax.lax import GatherDimensionNumbers
+from numpy.lib.stride_tricks import sliding_window_view
 
 from jaxgd.kernel import arithmetic
-from jaxgd.kernel.arrays import Arrays, Places, is_spread, require_small, share
-from jaxgd.kernel.code import INDEX, Unsupported
+from jaxgd.kernel.arrays import Arrays, Places, Shape, is_spread, require_small, share
+from jaxgd.kernel.code import BOOL, INDEX, Unsupported
 
 _Function = Callable[[list[Places]], list[Places]]
 
 # For each call, the parameter that holds its jaxpr.
 _CALLS = dict.fromkeys(("jit", "checkpoint", "remat2"), "jaxpr")
 _CALLS |= dict.fromkeys(("closed_call", "custom_jvp_call", "custom_vjp_call"), "call_jaxpr")
-_IDENTITIES = ("copy", "name", "optimization_barrier", "real", "stop_gradient")
+_IDENTITIES = ("copy", "device_put", "name", "optimization_barrier", "real", "stop_gradient")
 # The instruction that combines two entries, and the entry that changes nothing.
 _REDUCTIONS = {
     "sum": ("add", 0),
@@ -77,11 +79,21 @@ def _updated(a: Places, update: Places, starts: Any) -> Places:
     return a
 
 
-def _gathered(a: Places, indices: np.ndarray, fill: Any, how: Any) -> Places:
-    """JAX works out the places, since the rules of `gather` are long."""
-    arguments = a, indices, how["dimension_numbers"], how["slice_sizes"]
-    with jax.ensure_compile_time_eval():
-        return np.asarray(jax.lax.gather(*arguments, mode=how["mode"], fill_value=int(fill)))
+def _gathered(a: Places, indices: np.ndarray, numbers: Any, sizes: Shape, fill: Any) -> Places:
+    """`lax.gather`. A window that leaves `a` is all `fill`, or is moved back if that is None."""
+    batch = indices.shape[:-1]
+    starts = np.zeros((*batch, a.ndim), np.int64)
+    starts[..., list(numbers.start_index_map)] = indices
+    counts = np.indices(batch)[list(numbers.start_indices_batching_dims)]
+    starts[..., list(numbers.operand_batching_dims)] = np.moveaxis(counts, 0, -1)
+    within = np.clip(starts, 0, np.subtract(a.shape, sizes))
+    windows = sliding_window_view(a, sizes)[tuple(np.moveaxis(within, -1, 0))]
+    if fill is not None:
+        fits = (starts == within).all(axis=-1)
+        windows = np.where(fits.reshape(batch + (1,) * a.ndim), windows, fill)
+    dropped = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
+    windows = np.squeeze(windows, tuple(len(batch) + axis for axis in dropped))
+    return np.moveaxis(windows, range(len(batch), windows.ndim), numbers.offset_dims)
 
 
 class Translator(Arrays):
@@ -141,6 +153,8 @@ class Translator(Arrays):
         return self.reduce(name, array, axes, self.constant(identity, dtype))
 
     def _accumulate(self, name: str, array: Places, axis: int, reverse: bool) -> Places:
+        if not array.size:
+            return array
         order = slice(None, None, -1 if reverse else 1)
         totals = list(map(np.asarray, np.moveaxis(array, axis, 0)[order]))
         for index in range(1, len(totals)):
@@ -150,6 +164,14 @@ class Translator(Arrays):
     def _on_iota(self, _: list[Places], equation: Any) -> Places:
         shape, axis = equation.params["shape"], equation.params["dimension"]
         return _broadcast(self.constant(np.arange(shape[axis]), _dtype(equation)), shape, [axis])
+
+    def _on_empty(self, _: list[Places], equation: Any) -> Places:
+        return np.broadcast_to(self.constant(0, _dtype(equation)), equation.params["shape"])
+
+    def _on_call_hi_primitive(self, operands: list[Places], equation: Any) -> list[Places]:
+        """An operation that JAX defines by simpler ones."""
+        expand = functools.partial(equation.primitive.to_lojax, **equation.params)
+        return self.evaluate(jax.make_jaxpr(expand)(*(a.aval for a in equation.invars)), operands)
 
     def _first_extreme(self, operands: list[Places], equation: Any, better: str) -> Places:
         """The index of the first entry that no other is `better` than, or of the first NaN."""
@@ -218,32 +240,36 @@ class Translator(Arrays):
 
     def _on_gather(self, operands: list[Places], equation: Any) -> Places:
         (a, indices), how = operands, equation.params
-        fill = self.constant(how["fill_value"] or 0, _dtype(equation))
-        return self._indexed(lambda at: _gathered(a, at, fill, how), indices, max(a.shape))
+        fill = None
+        if how["mode"].name in ("FILL_OR_DROP", "ONE_HOT"):
+            fill = self.constant(how["fill_value"] or 0, _dtype(equation))
+        window = how["dimension_numbers"], how["slice_sizes"], fill
+        return self._indexed(lambda at: _gathered(a, at, *window), indices, max(a.shape))
 
-    def _on_scatter(self, operands: list[Places], equation: Any, add: bool = False) -> Places:
+    def _on_scatter(self, operands: list[Places], equation: Any) -> Places:
         """Each update goes to the entry that the matching `gather` would read."""
-        (a, indices, updates), numbers = operands, equation.params["dimension_numbers"]
+        (a, indices, updates), how = operands, equation.params
+        numbers, combine = how["dimension_numbers"], how["update_jaxpr"]
         window = iter(updates.shape[axis] for axis in numbers.update_window_dims)
         dropped = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
-        reading = {
-            "dimension_numbers": jax.lax.GatherDimensionNumbers(*numbers),
-            "slice_sizes": tuple(1 if axis in dropped else next(window) for axis in range(a.ndim)),
-            "mode": "clip" if equation.params["mode"].name == "CLIP" else "fill",
-        }
+        sizes = tuple(1 if axis in dropped else next(window) for axis in range(a.ndim))
+        entries, numbers = np.arange(a.size).reshape(a.shape), GatherDimensionNumbers(*numbers)
+        outside = None if how["mode"].name == "CLIP" else -1
+        if how["update_consts"]:
+            raise Unsupported("an update by a function that closes over an array")
 
         def scatter(at: np.ndarray) -> Places:
-            entries = np.arange(a.size, dtype=INDEX).reshape(a.shape)
-            targets, result = _gathered(entries, at, -1, reading), a.flatten()
+            targets, result = _gathered(entries, at, numbers, sizes, outside), a.flatten()
             for target, update in zip(targets.flat, updates.flat, strict=True):
                 if target >= 0:
-                    pair = np.asarray(result[target]), np.asarray(update)
-                    result[target] = self.apply("add", *pair) if add else update
+                    pair = [np.asarray(result[target]), np.asarray(update)]
+                    result[target] = update if combine is None else self.evaluate(combine, pair)[0]
             return result.reshape(a.shape)
 
         return self._indexed(scatter, indices, max(a.shape))
 
-    _on_scatter_add = functools.partialmethod(_on_scatter, add=True)
+    _on_scatter_add = _on_scatter_sub = _on_scatter_mul = _on_scatter
+    _on_scatter_max = _on_scatter_min = _on_scatter
 
     def _held(self, arrays: Sequence[Places]) -> list[int]:
         return [register for array in arrays for register in self.registers(array)]
@@ -286,13 +312,27 @@ class Translator(Arrays):
         return self._split(code.loop([r for own in held for r in own], *blocks), shapes)
 
     def _on_while(self, operands: list[Places], equation: Any) -> list[Places]:
+        """Under `vmap` the test gives an array, and the rows that fail it keep their values."""
         test, body = equation.params["cond_jaxpr"], equation.params["body_jaxpr"]
         first = equation.params["cond_nconsts"]
         second = first + equation.params["body_nconsts"]
+        axes = range(test.out_avals[0].ndim)
+
+        def going(carry: list[Places]) -> Places:
+            return self.evaluate(test, operands[:first] + carry)[0]
+
+        def step(carry: list[Places]) -> list[Places]:
+            after = self.evaluate(body, operands[first:second] + carry)
+            if not axes:
+                return after
+            mask = going(carry)
+            return [
+                self.apply("select", _broadcast(mask, old.shape, axes), new, old)
+                for new, old in zip(after, carry, strict=True)
+            ]
+
         return self._loop(
-            lambda carry: self.evaluate(test, operands[:first] + carry),
-            lambda carry: self.evaluate(body, operands[first:second] + carry),
-            operands[second:],
+            lambda carry: [self._reduce("or", going(carry), axes, BOOL)], step, operands[second:]
         )
 
     def _on_scan(self, operands: list[Places], equation: Any) -> list[Places]:

@@ -253,10 +253,12 @@ def arrays_made(jaxpr: Any) -> list[Any]:
     return made
 
 
-def sources(jaxpr: Any, given: Sequence[frozenset[int]]) -> list[frozenset[int]]:
+def sources(
+    jaxpr: Any, given: Sequence[frozenset[int]], except_through: str | None = None
+) -> list[frozenset[int]]:
     """For each output, the union of `given` over the inputs that it is computed from.
 
-    Loops and branches may add too many.
+    Loops and branches may add too many. `except_through` names a primitive that passes on nothing.
     """
     known = dict(zip(jaxpr.invars, given, strict=True))
 
@@ -265,9 +267,9 @@ def sources(jaxpr: Any, given: Sequence[frozenset[int]]) -> list[frozenset[int]]
         return [none if isinstance(v, Literal) else known.get(v, none) for v in variables]
 
     for equation in jaxpr.eqns:
-        incoming = read(equation.invars)
+        incoming = read(equation.invars) if equation.primitive.name != except_through else []
         if equation.primitive.name == "jit":
-            outgoing = sources(equation.params["jaxpr"].jaxpr, incoming)
+            outgoing = sources(equation.params["jaxpr"].jaxpr, incoming, except_through)
         else:
             outgoing = [frozenset().union(*incoming)] * len(equation.outvars)
         known.update(zip(equation.outvars, outgoing, strict=True))
