@@ -217,12 +217,15 @@ class Batch:
         short = vectors.shape[-2] <= _LONGEST_PAIRWISE_SUM
         return pairwise_sum(vectors) if short else vectors.sum(axis=-2)
 
+    def squared_norm(self, tree: Any) -> Array:
+        if any(map(trees.is_sharded, jax.tree.leaves(tree))):
+            return self.each(lambda _, tree: trees.dot(tree, tree), tree)
+        vector = self.flat(tree)
+        return self.total(vector * vector)
+
     def norm(self, tree: Any) -> Array:
         """A fast norm for cheap checks: too low on underflow, and infinite on overflow."""
-        if any(map(trees.is_sharded, jax.tree.leaves(tree))):
-            return jnp.sqrt(self.each(lambda _, tree: trees.dot(tree, tree), tree))
-        vector = self.flat(tree)
-        return jnp.sqrt(self.total(vector * vector))
+        return jnp.sqrt(self.squared_norm(tree))
 
     def pack(self, tree: Any) -> dict[str, Array]:
         """All leaves in one vector for each dtype, which `unpack` takes apart again."""

@@ -107,11 +107,14 @@ def _grad_norm(batch: Batch, at: Iterate) -> Array:
 def _watch_steps(batch: Batch, start: Iterate, length: Array, band: Verdict) -> _Block:
     """With momentum the gradient norm may dip at any step. A run halts before a group that does."""
     size = group_length(batch)
+    # Squares spare each step a root. A sum of them that underflows says nothing.
+    least = jnp.maximum(band.low**2, jnp.finfo(band.low.dtype).tiny)
+    low, high = jnp.where(band.low < 0, -1, least), band.high**2
 
     def step(carry: tuple[Iterate, Array]) -> tuple[Iterate, Array]:
         at = _step(batch, carry[0])
-        norm = _grad_norm(batch, at)
-        return at, jnp.where((norm > band.low) & (norm < band.high), carry[1], -1)
+        square = batch.squared_norm(batch.each(Run.residual, at))
+        return at, jnp.where((square > low) & (square < high), carry[1], -1)
 
     def group(carry: tuple[Iterate, Array]) -> tuple[Iterate, Array]:
         at, left = repeat(step, carry, size, batch.layout.unroll)

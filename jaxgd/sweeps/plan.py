@@ -12,9 +12,9 @@ from jaxgd import capacity, kernel, tracing, trees
 from jaxgd.problems.base import Problem
 from jaxgd.solver.batch import Layout, blank_rows, row_shapes, unzip
 from jaxgd.solver.programs import Programs
-from jaxgd.solver.run import Run
+from jaxgd.solver.run import Iterate, Run
 from jaxgd.solver.staging import untraced_code
-from jaxgd.tracing.jaxprs import arrays_made
+from jaxgd.tracing.jaxprs import arrays_made, sources
 
 _CPU_OPTIONS = (
     ("xla_cpu_prefer_vector_width", 512),
@@ -36,8 +36,13 @@ _RUNS_TO_SHARE_DATA = 32
 _HALF_A_WARP = 16
 _KERNEL_TILE_BYTES, _KERNEL_RUNS = 2**31, 2**18
 _LANES = (1, 2, 4, 8, 16, 32)
-# A thread has 255 registers, and a step needs some for itself. What is spilled is read from cache.
-_REGISTERS, _REGISTERS_WITH_SPILLS = 200, 400
+_REGISTERS = (72, 200, 400)
+"""What a thread should hold at most, in order of preference.
+
+It has 255 registers, a step needs some for itself, and what is spilled is read from cache. The
+first is for unchecked blocks, whose threads seldom exchange numbers: more threads then cost no
+time, and make the code shorter and sooner compiled.
+"""
 _evaluations, _kernels = tracing.Cache(64), tracing.Cache(64)
 _logger = logging.getLogger(__name__)
 
@@ -151,7 +156,7 @@ def compile_plan(
 def _try_kernel(run: Run, work: Workload, devices: Sequence[Any]) -> int:
     """The lanes of a kernel that has compiled and launched, or else 0."""
     try:
-        work = work._replace(lanes=_lanes(row_shapes(run)))
+        work = work._replace(lanes=_lanes(row_shapes(run), work))
         programs = _widest_that_fits(run, work, devices)[0]
         rows = blank_rows(run, programs.layout)
         programs.advance(rows, programs.init(rows), limit=0)
@@ -161,25 +166,30 @@ def _try_kernel(run: Run, work: Workload, devices: Sequence[Any]) -> int:
     return work.lanes
 
 
-def _lanes(run: Run) -> int:
-    """The fewest threads whose registers hold what a step reads."""
+def _lanes(run: Run, work: Workload) -> int:
+    """The fewest threads whose registers hold the iterate and the data that a step reads."""
     numbers, skeleton = trees.split(run)
 
-    def read_by_a_step(numbers: list[Any]) -> Any:
+    def step(numbers: list[Any]) -> Iterate:
         run = skeleton.fill(numbers)
-        data = trees.split((run.problem, run.method))[0]
-        data = [
-            array for array in data if array is not run.problem.rotation
-        ]  # only reviews read it
-        # x is left out, since the problem's start stands for it.
-        return data, run.init()[0]._replace(x=None)
+        return run.evaluated(run.step(run.init()[0]).iterate)
 
-    arrays = jax.eval_shape(read_by_a_step, numbers)
-    for most in (_REGISTERS, _REGISTERS_WITH_SPILLS):
+    traced, iterate = jax.make_jaxpr(step, return_shape=True)(numbers)
+    places = [frozenset([place]) for place in range(len(numbers))]
+    # A kernel leaves a table in memory if it reads one row at a time.
+    read = frozenset[int]().union(*sources(traced.jaxpr, places, except_through="dynamic_slice"))
+    data = [traced.in_avals[place] for place in read]
+    arrays = data, iterate._replace(x=None)  # the problem's start stands for x
+    for most in _REGISTERS if _has_blocks(work) else _REGISTERS[1:]:
         for lanes in _LANES:
             if kernel.registers(arrays, lanes) <= most:
                 return lanes
     raise kernel.Unsupported("so much state or data for a run")
+
+
+def _has_blocks(work: Workload) -> bool:
+    """Whether a kernel takes unchecked blocks of steps."""
+    return work.diagonal and work.linear
 
 
 def _widest_that_fits(run: Run, work: Workload, devices: Sequence[Any]) -> tuple[Programs, int]:
@@ -239,8 +249,8 @@ def _for_kernel(devices: int, work: Workload, widest: int) -> Plan:
     """The host stores one chunk's results while the device works on the next."""
     widest = min(widest, _KERNEL_RUNS, _power_of_two(_KERNEL_TILE_BYTES / work.state_bytes))
     width = min(widest, _power_of_two(2 * math.ceil(work.runs / devices) - 1))  # padding is free
-    # Within a group of steps, momentum's norm and its next step share one gradient.
-    unroll = (1 if work.geometric else 8) * (work.diagonal and work.linear)
+    # Within the steps that are fused, momentum's norm and its next step share one gradient.
+    unroll = (1 if work.geometric else 4) * _has_blocks(work)
     devices = min(devices, math.ceil(work.runs / width))
     layout = Layout(-1, width, 1, devices, unroll, accelerated=True, lanes=work.lanes)
     return Plan(layout, workers=3)
