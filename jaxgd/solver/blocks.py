@@ -4,13 +4,16 @@ A block is many steps that only watch the gradient norm. They are kept as far as
 within the band in which no run can end. That leaves a few checked steps to find the end itself.
 """
 
+import math
+from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxgd import trees
+from jaxgd.methods.gradient import gd
 from jaxgd.solver import rate
 from jaxgd.solver.batch import Batch, repeat
 from jaxgd.solver.run import Iterate, Run
@@ -21,6 +24,7 @@ if TYPE_CHECKING:
     from jaxgd.solver.loop import SolverState
 
 _LONGEST, _GROWTH = 512, 16
+_LONGEST_PERIOD = 64  # for `_watch_periods`, which watches two of them in each block
 
 
 class _Progress(NamedTuple):
@@ -48,8 +52,19 @@ class _Block(NamedTuple):
 
 def group_length(batch: Batch) -> int:
     """A block is a whole number of groups of steps. Each run has its own number."""
+    if period := _descent_period(batch):
+        return period * math.ceil(4 / period)
     least = 4 if batch.run.method.geometric_modes else 8
     return max(least, batch.layout.unroll)
+
+
+def _descent_period(batch: Batch) -> int:
+    """That of gradient descent with periodic steps, in a CPU's tile; 0 for any other batch."""
+    method, layout = batch.run.method, batch.layout
+    period = (method.repeats_after or 1) if type(method) is gd else 1
+    return period * (
+        1 < period <= _LONGEST_PERIOD and layout.run_axis is not None and not layout.accelerated
+    )
 
 
 def first_length(batch: Batch) -> int:
@@ -68,6 +83,7 @@ def advance(
     assert state.block is not None
     eps, can_stall = trees.epsilon(state.iterate.x), termination(batch.run).goal.can_stall
     watch = _watch_ends if batch.run.method.geometric_modes else _watch_steps
+    watch = _watch_periods if _descent_period(batch) else watch
 
     def is_going(progress: _Progress) -> Array:
         steps = progress.iterate.steps
@@ -137,19 +153,61 @@ def _watch_ends(batch: Batch, start: Iterate, length: Array, band: Verdict) -> _
     """
     size = group_length(batch)
     groups = lax.div(length, jnp.int32(size))
-    most = jnp.max(groups)
-
-    def group(carry: tuple[Array, Iterate]) -> tuple[Array, Iterate]:
-        count, old = carry
-        new = repeat(partial(_step, batch), old, size, batch.layout.unroll)
-        return count + 1, batch.where(count < groups, new._replace(steps=old.steps), old)
-
-    end = batch.while_any(lambda carry: carry[0] < most, group, (jnp.int32(0), start))[1]
-    end = end._replace(steps=start.steps + groups * size)
+    group = partial(repeat, partial(_step, batch), times=size, unroll=batch.layout.unroll)
+    end = _unwatched(batch, group, start, groups)._replace(steps=start.steps + groups * size)
     ahead, last = batch.each(Run.step, end), _grad_norm(batch, end)
     slope = jnp.log(_grad_norm(batch, ahead.iterate) / last)
+    in_band, safe = _by_tangent(last, slope, length, band.low, band.high)
+    return _Block(end, ahead.change, in_band, slope, safe)
+
+
+def _watch_periods(batch: Batch, start: Iterate, length: Array, band: Verdict) -> _Block:
+    """Likewise for gradient descent with periodic steps, at each place in the period."""
+    size = group_length(batch)
+    groups = lax.div(length, jnp.int32(size))
+
+    def upcoming(run: Any, at: Iterate) -> Array:
+        return run.method.step_size(at.state + jnp.arange(size, dtype=at.state.dtype))
+
+    # Looked up once, since a gather at every step would cost more than the step.
+    sizes = jnp.moveaxis(batch.each(upcoming, start), batch.layout.run_axis or 0, -1)
+
+    def step(run: Run, at: Iterate, alpha: Array) -> Iterate:
+        return at._replace(x=run._replace(method=gd(alpha)).step(at._replace(state=())).iterate.x)
+
+    def group(at: Iterate) -> Iterate:
+        return lax.scan(lambda *a: (batch.each(step, *a), None), at, sizes, unroll=4)[0]
+
+    def watched(at: Iterate, alpha: Array) -> tuple[Iterate, Array]:
+        at = batch.each(step, at, alpha)
+        return at, _grad_norm(batch, at)
+
+    end, last = lax.scan(watched, _unwatched(batch, group, start, groups - 1), sizes)
+    slope = jnp.log(lax.scan(watched, end, sizes)[1] / last) / size
+    in_band, safe = _by_tangent(last, slope, length[None], band.low[None], band.high[None])
+    end = end._replace(steps=start.steps + groups * size)
+    change = batch.each(Run.step, end).change
+    return _Block(end, change, in_band.all(axis=0), slope[-1], safe.min(axis=0))
+
+
+def _unwatched(
+    batch: Batch, group: Callable[[Iterate], Iterate], start: Iterate, groups: Array
+) -> Iterate:
+    """Each run after its own number of groups, with the count of steps left as it was."""
+    most = jnp.max(groups)
+
+    def masked(carry: tuple[Array, Iterate]) -> tuple[Array, Iterate]:
+        count, old = carry
+        return count + 1, batch.where(count < groups, group(old)._replace(steps=old.steps), old)
+
+    return batch.while_any(lambda carry: carry[0] < most, masked, (jnp.int32(0), start))[1]
+
+
+def _by_tangent(
+    last: Array, slope: Array, length: Array, low: Array, high: Array
+) -> tuple[Array, Array]:
+    """`_Block.in_band` and `safe`, for a log-convex norm that ends with this value and slope."""
     # Each room is the logarithm of how far the norm may still move.
-    fall = jnp.where(band.low < 0, jnp.inf, jnp.log(last / band.low))
-    rise = jnp.log(band.high / last)
+    fall, rise = jnp.where(low < 0, jnp.inf, jnp.log(last / low)), jnp.log(high / last)
     in_band = (fall > jnp.fmax(slope, 0) * length.astype(last.dtype)) & (rise > 0)
-    return _Block(end, ahead.change, in_band, slope, jnp.where(slope < 0, fall, rise) / abs(slope))
+    return in_band, jnp.where(slope < 0, fall, rise) / abs(slope)
