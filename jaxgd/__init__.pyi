@@ -54,6 +54,7 @@ from .solver.solve import solve as solve
 from .status import Status as Status
 from .sweeps.api import solve_cell as solve_cell
 from .sweeps.api import sweep as sweep
+from .sweeps.pruning import halving as halving
 from .testing import assert_average_gap as assert_average_gap
 from .testing import assert_bregman_decrease as assert_bregman_decrease
 from .testing import assert_contraction as assert_contraction

@@ -24,6 +24,10 @@ class Status(enum.IntEnum):
     """In `compare` only: the method could not be run on the problem, and `message` says why."""
 
 
+OUT_OF_STEPS = Status.COMPLETED, Status.MAX_STEPS
+"""How runs end that could go on under a larger budget."""
+
+
 class Cause(enum.IntEnum):
     """What a run that has not converged found to stand in its way."""
 

@@ -14,7 +14,7 @@ import xarray as xr
 from jax.tree_util import Partial
 
 import jaxgd
-from jaxgd import conditioned_quadratic, gd, sweep
+from jaxgd import Status, conditioned_quadratic, gd, sweep
 from jaxgd.solver import programs
 from jaxgd.sweeps import checkpoint, execute
 from tests.test_scale import RAGGED, bowls, change_plans, in_processes
@@ -32,7 +32,7 @@ def ragged(folder):
 
 
 def saved_cells(folder):
-    return [cell for path in folder.glob("*.npz") for cell in checkpoint._read(path)["cells"]]
+    return [cell for path in folder.glob("runs-*.npz") for cell in checkpoint._read(path)["cells"]]
 
 
 @pytest.fixture
@@ -41,7 +41,7 @@ def runs_made(monkeypatch):
     counts, run = [], execute.Executor.run
 
     def counted(self, runs, *rest):
-        counts.extend([runs.cells.size] * self._saving)
+        counts.extend([runs.cells.size] * self.saving)
         run(self, runs, *rest)
 
     monkeypatch.setattr(execute.Executor, "run", counted)
@@ -75,6 +75,101 @@ def test_a_finished_sweep_runs_nothing_again(tmp_path, runs_made):
     assert runs_made == [6]
     xr.testing.assert_identical(first, second)
     xr.testing.assert_identical(first, small(None))
+
+
+@pytest.fixture
+def steps_taken(monkeypatch):
+    """Each call's steps, over all its runs."""
+    counts, advance = [], programs.Programs.advance
+
+    def counted(self, rows, state, limit):
+        before = np.array(state.iterate.steps)
+        state, going = advance(self, rows, state, limit)
+        counts.append(int((np.asarray(state.iterate.steps) - before).sum()))
+        return state, going
+
+    monkeypatch.setattr(programs.Programs, "advance", counted)
+    return counts
+
+
+PROBE = 3
+
+
+@pytest.mark.parametrize("problem", [conditioned_quadratic, partial(conditioned_quadratic, seed=0)])
+def test_a_larger_budget_takes_only_the_further_steps(tmp_path, steps_taken, problem):
+    grid = SMALL | {"kappa": [2.0, 300.0], "momentum": 0.25}
+    run = partial(small, problem=problem, method=jaxgd.heavy_ball, grid=grid, history=50)
+    before = run(tmp_path, max_steps=100)
+    steps_taken.clear()
+    after = run(tmp_path, max_steps=1500)
+    assert sum(steps_taken) == (after.steps - before.steps).sum() + PROBE
+    assert {Status.CONVERGED, Status.MAX_STEPS} <= set(after.status.sel(kappa=300).values)
+    xr.testing.assert_allclose(after, run(None, max_steps=1500), rtol=1e-9)
+    states = [checkpoint._read(path)["cells"] for path in tmp_path.glob("states-*")]
+    assert set(np.concatenate(states)) >= set(np.flatnonzero(after.status == Status.MAX_STEPS))
+    assert sum(map(len, states)) < before.status.size
+
+
+def minibatches(seed, batch_size=4):
+    rows = np.random.default_rng(0).normal(size=(40, 3))
+
+    def loss(x, rows):
+        return jnp.mean((rows @ x - 1) ** 2)
+
+    return jaxgd.objective(loss, np.zeros(3), args=(rows,), batch_size=batch_size, seed=seed)
+
+
+@pytest.mark.promotes("optax")
+def test_more_values_on_any_axis_and_a_larger_budget_reuse_all_that_is_saved(tmp_path, steps_taken):
+    def train(rates, seeds, steps, folder=tmp_path, decay=0.9):
+        steps_taken.clear()
+        grid = {"learning_rate": rates, "seed": seeds}
+        method = partial(optax.adam, b1=decay)
+        return sweep(minibatches, method, grid, steps=steps, keep_params=True, checkpoint=folder)
+
+    train([0.1, 0.01], [1], 20)
+    grown = train([0.01, 0.03, 0.1], [0, 1], 30)
+    assert sum(steps_taken) == 6 * 30 - 2 * 20 + PROBE
+    xr.testing.assert_allclose(grown, train([0.01, 0.03, 0.1], [0, 1], 30, None), rtol=1e-12)
+    train([0.3, 0.01, 0.03, 0.1], [0, 1], 30)
+    assert sum(steps_taken) == 2 * 30 + PROBE
+    with pytest.raises(ValueError, match="another problem, method"):
+        train([0.3, 0.01, 0.03, 0.1, 1.0], [0, 1], 40, decay=0.8)
+
+
+@pytest.mark.promotes("optax")
+@pytest.mark.parametrize("error", [KeyboardInterrupt, RuntimeError])
+def test_runs_in_flight_go_on_after_an_interrupt_or_a_crash(
+    tmp_path, monkeypatch, steps_taken, error
+):
+    def train(folder):
+        grid = {"learning_rate": [0.1, 0.01], "seed": 0}
+        return sweep(minibatches, optax.adam, grid, steps=200, history=50, checkpoint=folder)
+
+    advance = programs.Programs.advance
+
+    def failing(self, rows, state, limit):
+        if np.max(state.iterate.steps) >= 64:
+            raise error
+        return advance(self, rows, state, limit)
+
+    change_plans(monkeypatch, width=2, tiles=1)
+    with monkeypatch.context() as patch, pytest.raises(error):
+        patch.setattr(programs.Programs, "advance", failing)
+        if error is RuntimeError:
+            patch.setattr(execute, "SECONDS_BETWEEN_STATES", 0)
+        train(tmp_path)
+    steps_taken.clear()
+    resumed = train(tmp_path)
+    assert sum(steps_taken) == 2 * (200 - 64) + PROBE
+    assert len(list(tmp_path.glob("states-*"))) == 1
+    xr.testing.assert_identical(resumed, train(None))
+
+
+def test_a_checkpoint_of_format_1_takes_a_larger_budget(tmp_path, runs_made):
+    folder = shutil.copytree(Path(__file__).with_name("checkpoint_1"), tmp_path / "copy")
+    assert (small(folder, max_steps=20_000).steps == small(None).steps).all()
+    assert runs_made == []
 
 
 @pytest.mark.parametrize(
@@ -137,7 +232,7 @@ def test_a_checkpoint_of_format_1_opens_under_other_versions(tmp_path, runs_made
 
 def test_a_damaged_or_newer_file_is_named(tmp_path, monkeypatch):
     small(tmp_path)
-    path = next(tmp_path.iterdir())
+    path = next(tmp_path.glob("runs-*"))
     with pytest.raises(ValueError, match="must be a folder"):
         small(path)
     with monkeypatch.context() as older:

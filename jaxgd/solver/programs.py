@@ -17,13 +17,13 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, make_single_device_
 
 from jaxgd import capacity, tracing, trees
 from jaxgd.solver import loop, rate
-from jaxgd.solver.batch import Batch, Layout, unpack
+from jaxgd.solver.batch import Batch, Layout, blank_rows, unpack
 from jaxgd.solver.loop import Request, SolverState
 from jaxgd.solver.run import Run
 from jaxgd.solver.solution import Solution
 from jaxgd.solver.staging import TracedMethod, untraced_code
 from jaxgd.solver.termination import RUNNING
-from jaxgd.status import Status
+from jaxgd.status import OUT_OF_STEPS, Status
 from jaxgd.theory.measurement import WINDOW
 
 SECONDS_A_CALL = 0.1
@@ -34,9 +34,14 @@ _compiled = tracing.Cache(48)
 
 @dataclasses.dataclass
 class _Executables:
-    """`seconds_a_step` is the last estimate for one tile, which sets the length of a call."""
+    """The compiled programs.
 
-    state_bytes: int
+    Attributes:
+        state: the shapes of a call's state.
+        seconds_a_step: the last estimate for one tile, which sets the length of a call.
+    """
+
+    state: SolverState
     result_bytes: int
     init: Any
     advance: Any
@@ -54,7 +59,7 @@ class _Executables:
 class Programs:
     """The loop for runs that differ only in their numbers.
 
-    Its methods take `rows`: for a sweep, each run's row in the two tables, as `Batch` takes them.
+    Its methods take `rows`: for a sweep, each run's row in each table, as `Batch` takes them.
 
     Attributes:
         device: the first of those that it runs on.
@@ -65,7 +70,9 @@ class Programs:
 
     def __init__(self, run: Run, layout: Layout, devices: Sequence[Any]) -> None:
         self.layout, self._devices = layout, tuple(devices[: layout.devices])
-        self.device = devices[0]
+        self.device, self._options = devices[0], run.options
+        # The loop's own window is of five single steps, which will not do for a schedule.
+        self._measures_apart = layout.measures_apart or run.method.repeats_after != 1
         numbers, skeleton = trees.split(run)
         copied = _sharding(self._devices, PartitionSpec())
         self._numbers = _placed(numbers, copied)
@@ -73,16 +80,52 @@ class Programs:
         kinds = tuple((kind.shape, kind.dtype, kind.weak_type) for kind in map(jax.typeof, numbers))
         key = skeleton, kinds, layout, self._devices, settings, untraced_code(run)
         self._code = _compiled.get(key, lambda: self._compile(skeleton))
-        self.state_bytes, self.result_bytes = self._code.state_bytes, self._code.result_bytes
+        self.result_bytes = self._code.result_bytes
 
     @property
     def call_bytes(self) -> int:
         return self._code.call_bytes
 
+    @functools.cached_property
+    def state_bytes(self) -> int:
+        return capacity.nbytes(self._code.state)
+
+    @functools.cached_property
+    def state_structure(self) -> str:
+        """What two states must share for one to go on as the other, whatever their budgets."""
+        state, tiles = self._code.state, len(self.layout.shape)
+        own = slice(tiles - 1, -1) if self.layout.run_axis == -1 else slice(tiles, None)
+        records = jax.tree.map(lambda a: f"{a.dtype}{a.shape[own][1:]}", state.records)
+        rest = jax.tree.map(lambda a: f"{a.dtype}{a.shape[own]}", state._replace(records={}))
+        return str(
+            [(jax.tree_util.keystr(k), v) for k, v in jax.tree.leaves_with_path((rest, records))]
+        )
+
+    def revived(self, leaves: list[np.ndarray]) -> SolverState:
+        """Saved leaves, with a row for each run, as a state that goes on."""
+        like, treedef = jax.tree.flatten(self._code.state)
+        # NumPy's files hold a bfloat16 as two bytes of no type.
+        state = jax.tree.unflatten(
+            treedef, [a.view(b.dtype) for a, b in zip(leaves, like, strict=True)]
+        )
+        status = state.verdict.status
+        state = state.with_status(np.where(np.isin(status, OUT_OF_STEPS), RUNNING, status))
+
+        def padded(a: np.ndarray) -> np.ndarray:
+            more = [(0, 0), (0, self._options.records - a.shape[1])] + [(0, 0)] * (a.ndim - 2)
+            return np.pad(a, more, constant_values=np.nan)
+
+        return state._replace(records=jax.tree.map(padded, state.records))
+
+    def placed(self, rows: Any) -> Any:
+        """An accelerator gets them once, and not with each call."""
+        split = _sharding(self._devices, PartitionSpec("devices"))
+        return jax.device_put(rows, split) if self.layout.accelerated else rows
+
     def _compile(self, skeleton: trees.Skeleton) -> _Executables:
         """Each program is compiled on another thread while the next one is traced."""
         layout, devices = self.layout, self._devices
-        rows = None if layout.run_axis is None else (np.zeros(layout.shape, np.int32),) * 2
+        rows = None if layout.run_axis is None else blank_rows(skeleton.fill(self._numbers), layout)
 
         def lower(fn: Callable[..., Any], over_tiles: Any, state: Any = None, *request: Any) -> Any:
             program = _program(fn, over_tiles, skeleton, layout, devices)
@@ -109,11 +152,13 @@ class Programs:
             pending["judge"] = _compiled.get(key, lambda: compiled(_lower_judge(*key)))
         elif state.snapshot is not None:
             pending["measure"] = compiled(lower(measure, lax.map, state)[0])
-        sizes = capacity.nbytes(state), capacity.nbytes((fields, state.records)) // layout.size
-        return _Executables(*sizes, **{name: future.result() for name, future in pending.items()})
+        result_bytes = capacity.nbytes((fields, state.records)) // layout.size
+        return _Executables(
+            state, result_bytes, **{name: future.result() for name, future in pending.items()}
+        )
 
     def _request(self, limit: int = 0, span: int = 0, measuring: bool = False) -> Request:
-        mode = None if self.layout.measures_apart else np.bool_(measuring)
+        mode = None if self._measures_apart else np.bool_(measuring)
         return Request(np.int32(limit), np.int32(span), mode)
 
     def init(self, rows: Any = None) -> SolverState:

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import itertools
+import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from jaxgd.solver.batch import Column, is_column, unzip
 from jaxgd.sweeps.grid import Grid
 
 _TABLE_BYTES = 2**26
+_MOST_CORNERS = 16
 _REFUSALS = jax.errors.JAXTypeError, jax.errors.JAXIndexError
 
 
@@ -85,13 +87,15 @@ class Family:
     """The settings of a builder that differ only in traced values, and so share their code.
 
     Attributes:
-        positions: those of the settings, which are consecutive.
+        positions: those of the settings, in ascending order.
         example: the object at the least value of every traced axis.
         makes_closures: each object holds new functions, which may close over its settings.
     """
 
-    def __init__(self, builder: "Builder", settings: dict[str, Any], positions: np.ndarray) -> None:
-        self._builder, self._settings, self.positions = builder, settings, positions
+    def __init__(self, builder: "Builder", places: dict[str, np.ndarray]) -> None:
+        self._builder, self._places = builder, places
+        self._first = {axis: own[0] for axis, own in places.items()}
+        self.positions = builder.grid.positions_at(places)
         self.example, self._last = self._corners()
         self.makes_closures = trees.split(self.example)[1] != trees.split(self._last)[1]
 
@@ -101,15 +105,22 @@ class Family:
         return np.arange(len(positions)) if is_all else np.searchsorted(self.positions, positions)
 
     def _build(self, traced: Mapping[str, Any]) -> Any:
-        return self._builder.build(self._settings | dict(traced))
+        return self._builder.build(self._builder.settings(self._first) | dict(traced))
 
     def _corners(self) -> tuple[Any, Any]:
         """The objects at the least and the greatest values. Building them validates the axes."""
-        values = {name: self._builder.grid.axes[name].values for name in self._builder.traced}
-        ends = [(v.min().item(), v.max().item()) for v in values.values()]
+        builder, entries = self._builder, self._builder.grid.entries
+        ends: dict[str, list[int]] = {}  # paired entries have their corners in the same places
+        for name in builder.traced:
+            axis, values = entries[name].axis, entries[name].values
+            own = self._places[axis]
+            ends.setdefault(axis, []).extend(own[[values[own].argmin(), values[own].argmax()]])
         # A builder may combine entries, so the mixed corners count too, while they are few.
-        corners = itertools.product(*ends) if len(ends) <= 4 else zip(*ends, strict=True)
-        built = (self._build(dict(zip(values, corner, strict=True))) for corner in corners)
+        corners: Any = itertools.product(*ends.values())
+        if math.prod(map(len, ends.values())) > _MOST_CORNERS:
+            count = max(map(len, ends.values()))
+            corners = zip(*(np.resize(own, count) for own in ends.values()), strict=True)
+        built = (builder.at(self._first | dict(zip(ends, own, strict=True))) for own in corners)
         first = next(built)
         return first, functools.reduce(lambda _, later: later, built, first)
 
@@ -121,7 +132,7 @@ class Family:
         rows = min(most_rows, _rows_that_fit(self.example, self._last, len(self.positions)))
         for first in range(0, len(self.positions), rows):
             positions = self.positions[first : first + rows]
-            values = self._builder.values(self._builder.traced, positions - self.positions[0])
+            values = self._builder.traced_values(positions)
             columns = {name: Column(_as_traced(column)) for name, column in values.items()}
             try:
                 tree = map_rows(lambda traced: fn(self._build(traced)), columns)
@@ -170,38 +181,57 @@ def _rows_that_fit(low: Any, high: Any, count: int) -> int:
 class Builder:
     """A problem or a method, or the function that makes one from the entries it names.
 
-    Its settings are numbered over `axes`, which lists the concrete ones first. A setting's number
-    is its position.
+    Its settings are numbered over `axes`, and a setting's number is its position.
+
+    Attributes:
+        traced: the entries that it names and that are traced.
+        concrete: the axes along which it names any other entry. They come first in `axes`.
     """
 
     def __init__(
         self, source: Any, check: Callable[[Any], Any], names: list[str], grid: Grid
     ) -> None:
-        self._source, self._check, self.grid = source, check, grid
+        self._source, self._check, self._names, self.grid = source, check, names, grid
         self._fixed = {name: grid.fixed[name] for name in names if name in grid.fixed}
-        self.concrete = [n for n in names if n in grid.axes and not grid.axes[n].traced]
-        self.traced = [n for n in names if n in grid.axes and grid.axes[n].traced]
-        self.axes = self.concrete + self.traced
+        self._entries = {name: grid.entries[name] for name in names if name in grid.entries}
+        self.traced = [name for name, entry in self._entries.items() if entry.traced]
+        self.concrete = list(dict.fromkeys(e.axis for e in self._entries.values() if not e.traced))
+        self.axes = list(dict.fromkeys(self.concrete + [e.axis for e in self._entries.values()]))
+
+    def on(self, grid: Grid) -> "Builder":
+        """The same for a part of its grid."""
+        return Builder(self._source, self._check, self._names, grid)
 
     def build(self, settings: dict[str, Any]) -> Any:
         return self._check(self._source(**self._fixed, **settings))
 
-    def at(self, places: Mapping[str, int]) -> Any:
-        """The object at these places along the axes."""
-        values = {name: self.grid.axes[name].values[places[name]] for name in self.axes}
-        return self.build(values | {name: values[name].item() for name in self.traced})
+    def settings(self, places: Mapping[str, Any]) -> dict[str, Any]:
+        """The entries at these places along the axes, as plain values."""
+        values = {name: entry.values[places[entry.axis]] for name, entry in self._entries.items()}
+        return values | {name: values[name].item() for name in self.traced}
 
-    def values(self, names: list[str], position: Any) -> dict[str, Any]:
-        """The entries at a position, or at many, in the smaller grid of these axes."""
-        places = np.unravel_index(position, self.grid.shape(names)) if names else ()
-        return {n: self.grid.axes[n].values[i] for n, i in zip(names, places, strict=True)}
+    def at(self, places: Mapping[str, Any]) -> Any:
+        return self.build(self.settings(places))
+
+    def traced_values(self, positions: np.ndarray) -> dict[str, np.ndarray]:
+        places = np.unravel_index(positions, self.grid.shape(self.axes))
+        entries = {name: self._entries[name] for name in self.traced}
+        return {name: e.values[places[self.axes.index(e.axis)]] for name, e in entries.items()}
 
     def families(self) -> Iterator[Family]:
         """One at a time, since each may hold data of its own."""
-        count = self.grid.count(self.traced)
-        for group in range(self.grid.count(self.concrete)):
-            positions = np.arange(group * count, (group + 1) * count)
-            yield Family(self, self.values(self.concrete, group), positions)
+        for places in itertools.product(*map(self._places_alike, self.axes)):
+            yield Family(self, dict(zip(self.axes, places, strict=True)))
+
+    def _places_alike(self, axis: str) -> list[np.ndarray]:
+        """The places on an axis, in a set for each value of the concrete entries there."""
+        if axis not in self.concrete:
+            return [np.arange(len(self.grid.axes[axis]))]
+        names = [name for name, e in self._entries.items() if e.axis == axis and not e.traced]
+        alike: dict[Any, list[int]] = {}
+        for place, labels in enumerate(self.grid.labels(names)):
+            alike.setdefault(labels, []).append(place)
+        return list(map(np.array, alike.values()))
 
 
 def _parameters(role: str, fn: Callable[..., Any], grid: Grid) -> tuple[list[str], bool]:
@@ -218,14 +248,19 @@ def _parameters(role: str, fn: Callable[..., Any], grid: Grid) -> tuple[list[str
 
 
 class Role(NamedTuple):
-    """One of the two things that a sweep builds."""
+    """One of the things that a sweep builds.
+
+    Attributes:
+        claims: an entry that it names does not go to another builder's `**kwargs`.
+    """
 
     name: str
     is_ready: Callable[[Any], bool]
     check: Callable[[Any], Any]
+    claims: bool = True
 
 
-def make_builders(sources: dict[Role, Any], grid: Grid) -> list[Builder]:
+def make_builders(sources: dict[Role, Any], grid: Grid, uses_all: bool = True) -> list[Builder]:
     """Share out the grid's entries. One that nobody names goes to `**kwargs`, or is an error."""
     found: dict[Role, tuple[Any, list[str], bool]] = {}
     for role, source in sources.items():
@@ -234,9 +269,10 @@ def make_builders(sources: dict[Role, Any], grid: Grid) -> list[Builder]:
             found[role] = (lambda ready=ready: ready, [], False)
         else:
             found[role] = (source, *_parameters(role.name, source, grid))
-    claimed = {name for _, names, _ in found.values() for name in names}
+    claimed = {name for role, (_, names, _) in found.items() if role.claims for name in names}
     spare = [name for name in grid.names if name not in claimed]
-    if spare and not any(takes_rest for *_, takes_rest in found.values()):
+    unused = [name for name in spare if not any(name in names for _, names, _ in found.values())]
+    if unused and uses_all and not any(takes_rest for *_, takes_rest in found.values()):
         takes = {
             r.name: ", ".join(inspect.signature(s).parameters)
             for r, s in sources.items()
@@ -244,10 +280,10 @@ def make_builders(sources: dict[Role, Any], grid: Grid) -> list[Builder]:
         }
         offers = [f"the {role} builder takes {names}" for role, names in takes.items() if names]
         raise ValueError(
-            f"grid entry {spare[0]!r} is not used: "
+            f"grid entry {unused[0]!r} is not used: "
             + ("; ".join(offers) or "the problem and the method are both ready-made")
         )
     return [
-        Builder(source, role.check, names + spare * takes_rest, grid)
+        Builder(source, role.check, list(dict.fromkeys(names + spare * takes_rest)), grid)
         for role, (source, names, takes_rest) in found.items()
     ]

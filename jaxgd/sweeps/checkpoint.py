@@ -1,104 +1,69 @@
-"""Finished runs, saved as they come: a folder of files that appear whole or not at all."""
+"""A sweep's runs, saved as they come: a folder of files that appear whole or not at all."""
 
 import contextlib
-import hashlib
 import itertools
 import json
 import os
 import zipfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import filelock
 import numpy as np
 
-from jaxgd.solver.options import Options
-from jaxgd.sweeps.dataset import Piece, stopping_rules
+from jaxgd.sweeps.dataset import Piece
 from jaxgd.sweeps.grid import Grid
 from jaxgd.sweeps.hosts import first_difference
+from jaxgd.sweeps.identity import Identity, digest
+from jaxgd.sweeps.states import Saved
 
-CHECKPOINT_VERSION = 1
-PROBE_STEPS = 3
-_REPEATED_RUNS = 8
-
-
-def settings(grid: Grid, options: Options, x64: bool) -> dict[str, Any]:
-    """All of a sweep that can be written down, as JSON values."""
-
-    def digest(labels: np.ndarray) -> str:
-        text = json.dumps(labels.tolist()).encode()
-        return hashlib.sha256(f"uint8({len(text)},)".encode() + text).hexdigest()
-
-    axes = {name: digest(axis.labels) for name, axis in grid.axes.items()}
-    history = options.history
-    return stopping_rules(options) | {
-        **{f"grid[{name!r}]": entry for name, entry in (axes | grid.plain).items()},
-        "order of the axes": list(grid.axes),
-        "metrics": sorted(options.reported),
-        "history": None if history is None else [history.every, *sorted(history.names)],
-        "keep_params": options.keep_params,
-        "x64": x64,
-    }
+CHECKPOINT_VERSION = 2
 
 
-class Identity(NamedTuple):
-    """What tells some runs of one sweep from those of another, beyond their `settings`.
+class _File(NamedTuple):
+    """A file of results or of states, with an entry in each array for each of its runs."""
 
-    Attributes:
-        code: a digest of their problem, method and metrics. It changes with the environment.
-        probe: the metrics of one run at its start and after three steps, which do not.
-        repeat: makes the runs of some cells again, in that order.
-        eps: their precision.
-    """
+    path: Path
+    about: dict[str, Any]
+    cells: np.ndarray
+    steps: np.ndarray
+    budget: np.ndarray
 
-    code: str
-    probe: list[float]
-    repeat: Callable[[np.ndarray], Piece]
-    eps: float
+    @property
+    def has_states(self) -> bool:
+        return "kind" in self.about
 
-    def _is_close(self, old: Any, new: Any, atol: Any = 0) -> bool:
-        return np.allclose(old, new, 4 * self.eps**0.5, atol, equal_nan=True)
+    def piece(self, chosen: np.ndarray) -> Piece:
+        own = _read(self.path) | {"cells": self.cells, "budget": self.budget}
+        return {name: values[chosen] for name, values in own.items() if name != "about"}
 
-    def starts_as(self, probe: list[float]) -> bool:
-        if len(probe) != len(self.probe):
-            return False
-        known = np.isfinite(probe) & np.isfinite(self.probe)
-        return self._is_close(np.array(probe)[known], np.array(self.probe)[known])
 
-    def repeats(self, pieces: list[Piece]) -> bool:
-        """Whether some of the longest saved runs, which any change would reach, come out again."""
-        shared = set(pieces[0]).intersection(*pieces)  # an older release saved fewer variables
-        saved = {name: np.concatenate([piece[name] for piece in pieces]) for name in shared}
-        long = np.flatnonzero(saved["end/steps"] >= saved["end/steps"].max() / 2)
-        long = long[np.argsort(saved["end/grad_norm"][long])]
-        chosen = long[np.unique(np.linspace(0, len(long) - 1, _REPEATED_RUNS).round().astype(int))]
-        again = self.repeat(saved["cells"][chosen])
-        rounding = 1000 * self.eps * again["end/initial_grad_norm"]
-        # A run that has come down to its rounding error ends there whatever its steps were.
-        if np.all(again["end/grad_norm"] <= rounding):
-            return False
-        names = saved.keys() - {"end/rate", "end/rate_step", "end/late_step_norm"}
-        return all(
-            self._is_close(old, new, floor if name.endswith("/grad_norm") else 0)
-            if old.dtype.kind in "fc"
-            else np.array_equal(old, new)
-            for name in names
-            for old, new, floor in zip(saved[name][chosen], again[name], rounding, strict=True)
-        )
+class Earlier(NamedTuple):
+    """A sweep that the present one extends: a part of its grid, and at most its budget."""
+
+    settings: dict[str, Any]
+    places: dict[str, np.ndarray]
+    budget: int
 
 
 class Checkpoint:
     """A folder of saved runs, which one sweep at a time has `opened`.
 
+    A file is used only after `admit` has found it to be of the same problems and methods.
+
     Args:
         environment: the versions and the device. Within one, equal code has an equal digest.
         locks: false on all but one of the hosts that may share the folder.
+
+    Attributes:
+        earlier: the smaller sweeps that have files here.
     """
 
     def __init__(
         self,
         folder: str | os.PathLike[str],
+        grid: Grid,
         settings: dict[str, Any],
         environment: dict[str, str],
         locks: bool = True,
@@ -106,9 +71,11 @@ class Checkpoint:
         self._folder = Path(folder).expanduser()
         if self._folder.is_file():
             raise ValueError(f"checkpoint must be a folder, but {self._folder} is a file")
-        self._locks, self._files = locks, list[tuple[Path, dict[str, Any], np.ndarray]]()
-        self._about: dict[str, Any] = {"format_version": CHECKPOINT_VERSION}
-        self._about |= {"settings": settings, "environment": environment}
+        self._grid, self._settings, self._environment = grid, settings, environment
+        self._labels = {name: entry.labels.tolist() for name, entry in grid.entries.items()}
+        self._grid_file = f"grid-{digest(self._labels)[:16]}.json"
+        self._locks, self._files, self._admitted = locks, list[_File](), list[_File]()
+        self.earlier: list[Earlier] = []
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
@@ -118,14 +85,14 @@ class Checkpoint:
             if self._locks and os.access(self._folder, os.W_OK)
             else contextlib.nullcontext()
         ):
-            for path in sorted(self._folder.glob("runs-*.npz")):
-                contents = _read(path, ["about", "cells"])
-                about = json.loads(contents["about"].item())
-                if about["format_version"] > CHECKPOINT_VERSION:
-                    raise ValueError(f"checkpoint: {path} was written by a newer jaxgd; upgrade")
-                if name := first_difference(self._about["settings"], about["settings"]):
-                    raise self._refusal(name)
-                self._files.append((path, about, contents["cells"]))
+            paths = (sorted(self._folder.glob(f"{stem}-*.npz")) for stem in ("runs", "states"))
+            self._files = list(map(_open, itertools.chain(*paths)))
+            sweeps = {digest(file.about["settings"]): file.about for file in self._files}
+            self.earlier = [
+                self._as_earlier(about)
+                for about in sweeps.values()
+                if first_difference(self._settings, about["settings"])
+            ]
             yield
 
     @contextlib.contextmanager
@@ -148,51 +115,151 @@ class Checkpoint:
     @property
     def judges_all_data(self) -> bool:
         """Whether jaxgd 0.1 began it, which judged minibatch runs on all their data."""
-        return any("code" not in about for _, about, _ in self._files)
+        return any("code" not in file.about for file in self._files)
 
     def _refusal(self, what: str) -> ValueError:
         return ValueError(
             f"checkpoint: {self._folder} belongs to a different sweep, with another {what}. "
-            "Name a new folder, or delete this one to start again"
+            "Only its budget and its axes may grow. Name a new folder, or delete this one to "
+            "start again"
         )
 
-    def resume(self, cells: np.ndarray, identity: Identity) -> list[Piece]:
-        """Turn to some cells that share their code, and read what is saved of them."""
-        first = int(cells.min())
-        self._about |= {"batch": first, "code": identity.code, "probe": identity.probe}
-        known, doubtful = [], []
-        missing = np.zeros(1 + max([cells.max(), *(c.max() for *_, c in self._files)]), bool)
+    def _as_earlier(self, about: dict[str, Any]) -> Earlier:
+        theirs, grid = about["settings"], self._grid
+        places = {axis: np.arange(len(labels)) for axis, labels in grid.axes.items()}
+        budget = _budget(theirs)
+        grown = {"fixed_steps", "max_steps"} & theirs.keys() & self._settings.keys()
+        grown = grown if budget <= _budget(self._settings) else set()
+        labels = self._labels_of(about)
+        for axis in grid.axes:
+            if set(names := grid.along(axis)) <= labels.keys():
+                here = {own: place for place, own in enumerate(grid.labels(names))}
+                found = [here.get(own) for own in zip(*(labels[n] for n in names), strict=False)]
+                if None not in found:
+                    places[axis] = np.array(found)
+                    grown |= {f"grid[{name!r}]" for name in names}
+        if name := first_difference(self._settings | {n: theirs[n] for n in grown}, theirs):
+            raise self._refusal(name)
+        return Earlier(theirs, places, budget)
+
+    def _labels_of(self, about: dict[str, Any]) -> dict[str, list[Any]]:
+        """Format 1 has only their digests, so its axes cannot grow."""
+        path = self._folder / about.get("grid", "")
+        return json.loads(path.read_bytes()) if path.is_file() else {}
+
+    def admit(
+        self, identity: Identity, earlier: Earlier | None = None, numbers: np.ndarray | None = None
+    ) -> list[Saved]:
+        """Accept the files of a group of runs, or refuse the folder. Returns their states.
+
+        Args:
+            earlier: the sweep that the group is of, if not the present one.
+            numbers: those that its cells have in the present one.
+        """
+        cells, settings = identity.group.runs.cells, earlier.settings if earlier else self._settings
+        first, exact, doubtful = int(cells.min()), list[_File](), list[_File]()
+        missing = np.zeros(self._grid.size if numbers is None else len(numbers), bool)
         missing[cells] = True
-        for path, about, saved in self._files:
-            if not missing[saved].any():
+        for file in self._files:
+            about = file.about
+            if about["settings"] != settings or not missing[file.cells].any():
                 continue
-            is_exact = "code" in about and about["environment"] == self._about["environment"]
+            is_exact = "code" in about and about["environment"] == self._environment
             if is_exact:
-                is_same = about["code"] == identity.code
+                is_same = about["code"] == identity.group.code
             else:
                 is_same = about["batch"] != first or identity.starts_as(about["probe"])
             if not is_same:
                 raise self._refusal("problem, method or metric")
-            if is_exact:
-                known.append(_read_piece(path, missing[saved]))
-                missing[saved] = False
-            else:
-                doubtful.append((path, saved))
-        older = [_read_piece(path, missing[saved]) for path, saved in doubtful]
-        older = [piece for piece in older if piece["cells"].size]
-        # Chaos cannot be told from a late change, so runs that do not repeat are all made again.
-        return known + older if older and identity.repeats(older) else known
+            own = np.where(missing[file.cells], file.cells, -1)
+            (exact if is_exact else doubtful).append(file._replace(cells=own))
+        for file in exact:
+            missing[file.cells[(file.cells >= 0) & (not file.has_states)]] = False
+        # A state from another environment cannot be checked, and chaos cannot be told from a late
+        # change. So such states are left, and if results do not repeat they all are.
+        doubtful = [f._replace(cells=np.where(missing[f.cells], f.cells, -1)) for f in doubtful]
+        doubtful = [file for file in doubtful if not file.has_states and (file.cells >= 0).any()]
+        if doubtful and not identity.repeats([file.piece(file.cells >= 0) for file in doubtful]):
+            doubtful = []
+        files = exact + doubtful
+        if numbers is not None:
+            files = [f._replace(cells=np.where(f.cells < 0, -1, numbers[f.cells])) for f in files]
+        self._admitted += [file for file in files if not file.has_states]
+        return [
+            _states_in(f.path, f.cells, f.steps, f.about["kind"]) for f in files if f.has_states
+        ]
 
-    def save(self, piece: Piece) -> None:
-        stem = f"runs-{piece['cells'][0]}"
+    def results(self, cells: np.ndarray, budget_of: Callable[[np.ndarray], Any]) -> Iterator[Piece]:
+        """The saved runs among these cells that would end as they did under today's budgets."""
+        missing = np.zeros(self._grid.size + 1, bool)  # the last is for a cell of -1
+        missing[cells] = True
+        for file in self._admitted:
+            if (chosen := missing[file.cells]).any():
+                budget = budget_of(file.cells)
+                chosen &= np.where(
+                    file.steps < file.budget, file.steps < budget, file.steps == budget
+                )
+            if chosen.any():
+                missing[file.cells[chosen]] = False
+                yield file.piece(chosen)
+
+    def save(self, identity: Identity, piece: Piece) -> None:
+        self._save("runs", identity.about, piece)
+
+    def save_states(self, identity: Identity, saved: Saved) -> Saved:
+        """The same states, as they are from now on read from their file."""
+        arrays = {f"leaf/{index}": leaf for index, leaf in enumerate(saved.load())}
+        arrays |= {"cells": saved.cells, "end/steps": saved.steps}
+        path = self._save("states", identity.about | {"kind": saved.kind}, arrays)
+        return _states_in(path, saved.cells, saved.steps, saved.kind)
+
+    def _save(self, prefix: str, about: dict[str, Any], arrays: dict[str, Any]) -> Path:
+        if not (path := self._folder / self._grid_file).exists():
+            with _written_whole(path) as file:
+                file.write(json.dumps(self._labels).encode())
+        about = about | {"format_version": CHECKPOINT_VERSION, "grid": self._grid_file}
+        about |= {"settings": self._settings, "environment": self._environment}
+        stem = f"{prefix}-{arrays['cells'][0]}"
         stems = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
         path = next(p for stem in stems if not (p := self._folder / f"{stem}.npz").exists())
-        draft = path.with_suffix(".partial")
-        with draft.open("wb") as file:
-            np.savez(file, about=json.dumps(self._about), **piece)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
+        with _written_whole(path) as file:
+            np.savez(file, about=json.dumps(about), **arrays)
+        return path
+
+
+@contextlib.contextmanager
+def _written_whole(path: Path) -> Iterator[IO[bytes]]:
+    draft = path.with_suffix(f".{os.getpid()}.partial")  # hosts may share the folder
+    with draft.open("wb") as file:
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)
+
+
+def _budget(settings: dict[str, Any]) -> int:
+    return settings["fixed_steps" if "fixed_steps" in settings else "max_steps"]
+
+
+def _open(path: Path) -> _File:
+    about = json.loads(_read(path, ["about"])["about"].item())
+    if about["format_version"] > CHECKPOINT_VERSION:
+        raise ValueError(f"checkpoint: {path} was written by a newer jaxgd; upgrade")
+    has_budgets = about["format_version"] > 1 and "kind" not in about
+    own = _read(path, ["cells", "end/steps", *["budget"] * has_budgets])
+    budget = own.get("budget", np.full_like(own["end/steps"], _budget(about["settings"])))
+    return _File(path, about, own["cells"], own["end/steps"], budget)
+
+
+def _states_in(path: Path, cells: np.ndarray, steps: np.ndarray, kind: str) -> Saved:
+    def load() -> list[np.ndarray]:
+        return [leaf for name, leaf in _read(path).items() if name.startswith("leaf/")]
+
+    def discard() -> None:
+        with contextlib.suppress(OSError):  # the folder may be read-only
+            path.unlink()
+
+    return Saved(cells, steps, kind, load, discard)
 
 
 def _read(path: Path, names: list[str] | None = None) -> Piece:
@@ -203,7 +270,3 @@ def _read(path: Path, names: list[str] | None = None) -> Piece:
         raise ValueError(
             f"checkpoint: {path} is damaged ({error}); delete that file to run its cells again"
         ) from None
-
-
-def _read_piece(path: Path, chosen: np.ndarray) -> Piece:
-    return {name: values[chosen] for name, values in _read(path).items() if name != "about"}

@@ -30,6 +30,7 @@ RECURRENCE_VARIABLES = Recurrence(
 )
 SHAPES_VARIABLE = "mode_shapes"
 DERIVED_VARIABLE = "self_derived"
+BUDGET_VARIABLE = "step_budget"
 _OWN_NAMES = (
     *MEASURED,
     "predicted_rate",
@@ -37,6 +38,12 @@ _OWN_NAMES = (
     *RECURRENCE_VARIABLES,
     SHAPES_VARIABLE,
     DERIVED_VARIABLE,
+    BUDGET_VARIABLE,
+    *(f"schedule_{name}" for name in ("gain", "momentum", "lag", "period", "step")),
+    "noise_floor",
+    "predicted_gap",
+    "gap_spread",
+    "optimal_value",
     "mode",
     "unknown",
     "iteration",
@@ -44,7 +51,7 @@ _OWN_NAMES = (
 _CELLS_FOR_THREADS = 2**15
 
 Piece: TypeAlias = dict[str, Any]
-"""Some runs' results: their "cells", then "end/<name>" and "history/<name>" with a row each."""
+"""Some runs' results, with a row each: "cells", "budget", "end/<name>" and "history/<name>"."""
 
 
 def environment(device: Any) -> dict[str, str]:
@@ -63,9 +70,9 @@ def stopping_rules(options: Options) -> dict[str, Any]:
     return rules | ({"until": json.dumps(options.until)} if options.until else {})
 
 
-def as_piece(cells: np.ndarray, solution: Solution) -> Piece:
+def as_piece(cells: np.ndarray, budget: np.ndarray, solution: Solution) -> Piece:
     ends = {name: getattr(solution, name) for name in MEASURED} | solution.metrics
-    piece = {"cells": cells}
+    piece = {"cells": cells, "budget": budget}
     for kind, tree in (
         ("end", ends | {"x": solution.x, "state": solution.state}),
         ("history", solution.history),
@@ -135,7 +142,7 @@ class Results:
         metrics = set(options.reported) - set(BUILT_IN_METRICS)
         taken = {*_OWN_NAMES, *options.reported, *["x", "state"] * options.keep_params}
         for argument, clash in (
-            ("grid", taken & set(grid.names)),
+            ("grid", taken & {*grid.names, *grid.axes}),
             ("metrics", metrics & set(_OWN_NAMES)),
         ):
             if clash:
@@ -166,7 +173,7 @@ class Results:
         variable.put(cells if whole else self._grid.position(cells, variable.axes), values)
 
     def put_piece(self, piece: Piece) -> None:
-        cells, keys = as_slice(piece["cells"]), [key for key in piece if key != "cells"]
+        cells, keys = as_slice(piece["cells"]), [key for key in piece if "/" in key]
         for key in keys:
             self._stored_as[key] = key.removeprefix("end/").replace("history/", "history_")
 
@@ -175,11 +182,18 @@ class Results:
             if key.startswith("history/"):
                 name = key.removeprefix("history/")
                 inner = ["iteration", *(f"{name}_dim{i}" for i in range(values.ndim - 2))]
+                # A run that was saved under a smaller budget has fewer records.
+                values = _padded(values, (self._options.records, *values.shape[2:]))
             self.put(self._stored_as[key], list(self._grid.axes), cells, values, inner)
 
         list(
             (map if len(piece["cells"]) < _CELLS_FOR_THREADS else capacity.in_background)(put, keys)
         )
+
+    def of_runs(self, name: str) -> np.ndarray | None:
+        """A result that is one number for each cell, to read or to change; or else None."""
+        is_there = f"end/{name}" in self._stored_as and self._variables[name].ndim == 1
+        return self._variables[name].values if is_there else None
 
     def piece(self, cells: np.ndarray) -> Piece:
         rows = {key: self._variables[name].values[cells] for key, name in self._stored_as.items()}
@@ -187,8 +201,7 @@ class Results:
 
     def dataset(self, attrs: dict[str, Any]) -> xr.Dataset:
         grid, options = self._grid, self._options
-        coords: dict[str, Any] = {name: axis.labels for name, axis in grid.axes.items()}
-        coords |= grid.plain
+        coords = grid.coords
         if options.history is not None:
             coords["iteration"] = np.arange(options.records) * options.history.every
         variables: dict[str, Any] = {}

@@ -5,11 +5,14 @@ Where runs end at steps that nothing foretells, all chunks pause at the same ste
 the runs that go on are packed into fewer tiles.
 """
 
+import dataclasses
+import math
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent import futures
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import jax
 import numpy as np
@@ -18,9 +21,14 @@ from jaxgd import capacity
 from jaxgd.solver.loop import NEVER, SolverState
 from jaxgd.solver.programs import Programs
 from jaxgd.solver.solution import Solution
+from jaxgd.status import OUT_OF_STEPS
+from jaxgd.sweeps.budgets import Budgets
 from jaxgd.sweeps.grid import Runs, as_slice
+from jaxgd.sweeps.progress import Report
+from jaxgd.sweeps.states import Latest
 
 SECONDS_BETWEEN_SAVES = 2.0
+SECONDS_BETWEEN_STATES = 120.0
 _FIRST_ROUND = 64
 _FIRST_ROUND_ON_ACCELERATORS = 16  # a round costs little beside a step of their wide tiles
 _WORTH_PACKING = 0.85  # of the tiles that are still in use
@@ -28,111 +36,185 @@ _BYTES_IN_FLIGHT = 2**28
 _VACANT = -1
 
 
-class Chunk(NamedTuple):
-    """Runs in the order of `Layout.by_run`. A place that is padding, or whose run has been
-    delivered, has the cell `_VACANT`. The state is None before the first call."""
+@dataclasses.dataclass
+class Chunk:
+    """Runs in the order of `Layout.by_run`.
+
+    Attributes:
+        runs: a place that is padding, or whose run has been delivered, has the cell `_VACANT`.
+        state: None before the first call, and once all runs are delivered.
+        resumes: its runs start from saved states.
+        is_saved: it has made no call since its state was last saved.
+    """
 
     runs: Runs
     state: Any = None
+    resumes: bool = False
+    is_saved: bool = True
+    rows: Any = None
+
+    @property
+    def in_use(self) -> np.ndarray:
+        return self.runs.cells != _VACANT
 
 
+@dataclasses.dataclass
 class Executor:
-    """Runs some cells on compiled programs.
+    """Runs some cells on compiled programs. It calls back from one thread at a time.
 
-    Args:
-        deliver: gets runs that have ended and their results, from one thread at a time.
-        saving: they are wanted as soon as they end, and when the sweep is interrupted.
+    Attributes:
+        deliver: gets runs that have ended and their results.
+        keep: gets the cells and the states of runs that are out of steps, if those are wanted.
+        saving: results are wanted as soon as runs end. So are the states of runs in flight, every
+            few minutes and when the sweep is interrupted.
     """
 
-    def __init__(
-        self,
-        programs: Programs,
-        workers: int,
-        deliver: Callable[[Runs, Solution], None],
-        saving: bool = False,
-    ) -> None:
-        self._programs, self._layout, self._workers = programs, programs.layout, workers
-        self._deliver, self._saving = deliver, saving
+    programs: Programs
+    workers: int
+    budgets: Budgets
+    deliver: Callable[[Runs, Solution], None]
+    keep: Callable[[np.ndarray, SolverState], None] | None = None
+    saving: bool = False
+    report: Report = dataclasses.field(default_factory=Report)
+
+    def __post_init__(self) -> None:
+        self._layout = self.programs.layout
         self._turn, self._stopped = threading.Lock(), threading.Event()
 
-    def run(self, runs: Runs, is_sorted: bool) -> None:
+    def run(self, runs: Runs, is_sorted: bool, saved: Latest | None = None) -> None:
         """Neighbours in `runs` share a tile. `is_sorted` says that they end at about one step."""
-        layout = self._layout
-        chunks = list(map(Chunk, self._cut(runs)))
+        layout, self._saved, chunks = self._layout, saved, []
+        self._states_due = time.monotonic() + SECONDS_BETWEEN_STATES if self.saving else math.inf
         # In a kernel, runs that have ended make room for others by themselves.
         can_pack = layout.width > 1 and not layout.lanes
-        can_pack &= runs.cells.size > self._workers * layout.width
-        if not self._saving and (is_sorted or not can_pack):
-            self._map(lambda chunk: self._advance(chunk, NEVER), chunks)
+        can_pack &= runs.cells.size > self.workers * layout.width
+        if saved is not None:
+            steps = saved.steps[runs.cells]
+            resumed = np.argsort(steps, kind="stable")[np.count_nonzero(steps == 0) :]
+            chunks = [Chunk(own, resumes=True) for own in self._cut(runs.select(resumed))]
+            runs = runs.select(steps == 0)
+        chunks += map(Chunk, self._cut(runs))
+        if not self.saving and (is_sorted or not can_pack):
+            self._advance_all(chunks, NEVER)
             return
         chunks.reverse()  # the shortest runs of a sorted sweep are then saved first
         room = _BYTES_IN_FLIGHT
         if layout.accelerated:
-            room = capacity.free_bytes(self._programs.device) // 16
-        at_once = max(2 * self._workers, room // self._programs.state_bytes)
+            room = capacity.free_bytes(self.programs.device) // 16
+        at_once = max(2 * self.workers, room // self.programs.state_bytes)
         for first in range(0, len(chunks), at_once):
             self._run_in_rounds(chunks[first : first + at_once])
 
     def _run_in_rounds(self, chunks: list[Chunk]) -> None:
         layout = self._layout
         limit = _FIRST_ROUND_ON_ACCELERATORS if layout.accelerated else _FIRST_ROUND
-        while chunks := self._map(lambda chunk: self._advance(chunk, limit), chunks):  # noqa: B023
+        while chunks := self._advance_all(chunks, limit):
             ended = [self._ended(chunk) for chunk in chunks]
-            going = [(c.runs.cells != _VACANT) & ~e for c, e in zip(chunks, ended, strict=True)]
+            going = [chunk.in_use & ~own for chunk, own in zip(chunks, ended, strict=True)]
             in_use = np.reshape(going, (-1, layout.width)).any(axis=1).sum()
             keys = np.concatenate([c.runs.problem_rows for c in chunks]) * layout.shares_problem
             needed = np.ceil(np.bincount(keys[np.concatenate(going)]) / layout.width).sum()
-            if needed <= _WORTH_PACKING * in_use or (self._saving and np.any(ended)):
+            if needed <= _WORTH_PACKING * in_use or (self.saving and np.any(ended)):
                 self._map(self._hand_over, self._packed(chunks, np.concatenate(ended)))
-                chunks = self._packed(chunks, np.concatenate(going))
+                chunks, old = self._packed(chunks, np.concatenate(going)), chunks
+                for chunk in old:  # the caller may still hold it
+                    chunk.state = None
             # A run then idles for at most its own length, and the rounds stay few.
             limit = min(NEVER, limit * (2 if np.any(ended) else 4))
 
-    def _advance(self, chunk: Chunk, limit: int) -> Chunk | None:
-        """Take a chunk to step `limit`. None if nothing is left of it."""
-        programs, rows, saved_at = self._programs, self._rows(chunk), time.monotonic()
-        if chunk.state is None:
-            chunk = self._with_state(chunk.runs, programs.init(rows))
-        going = True
-        while going and not self._stopped.is_set():
-            state, going = programs.advance(rows, chunk.state, limit)
-            chunk = chunk._replace(state=state)
-            if self._saving and going and time.monotonic() > saved_at + SECONDS_BETWEEN_SAVES:
-                chunk, saved_at = self._hand_over(chunk) or chunk, time.monotonic()
-        is_done = not going and (np.asarray(chunk.state.verdict.status) >= 0).all()
-        return self._hand_over(chunk) if is_done or (self._saving and going) else chunk
+    def _advance_all(self, chunks: list[Chunk], limit: int) -> list[Chunk]:
+        """Take the chunks to step `limit`. Returns those with runs that are not delivered."""
+        going = chunks
+        try:
+            while going:
+                going = self._map(partial(self._advance, limit=limit), going)
+                if time.monotonic() > self._states_due:
+                    self._save(chunks)
+        except KeyboardInterrupt:
+            if self.saving:
+                self._save(chunks)
+            raise
+        return [chunk for chunk in chunks if chunk.state is not None]
 
-    def _hand_over(self, chunk: Chunk) -> Chunk | None:
-        """Deliver the runs that have ended. None if no others are left."""
-        layout, ended = self._layout, self._ended(chunk)
-        if ended.any():
-            solution = self._programs.solution(self._rows(chunk), chunk.state, layout.tiled(ended))
-            chosen = slice(None) if ended.all() else as_slice(np.flatnonzero(ended))
-            solution = jax.tree.map(lambda a: layout.by_run(a)[chosen], jax.device_get(solution))
+    def _advance(self, chunk: Chunk, limit: int) -> bool:
+        """Whether it has paused short of `limit`, for an interrupt or to be saved."""
+        rows, delivered_at = self._rows(chunk), time.monotonic()
+        if chunk.state is None:
+            first = self._restored(chunk) if chunk.resumes else self.programs.init(rows)
+            chunk.state = self._with_vacancies(chunk.runs, first)
+        while True:
+            chunk.state, going = self.programs.advance(rows, chunk.state, limit)
+            chunk.is_saved, now = False, time.monotonic()
             with self._turn:
-                self._deliver(chunk.runs.select(chosen), solution)
-        cells = np.where(ended, _VACANT, chunk.runs.cells)
-        return (
-            None
-            if (cells == _VACANT).all()
-            else Chunk(chunk.runs._replace(cells=cells), chunk.state)
-        )
+                self.report.advanced(chunk.state, chunk.in_use)
+            if not going:
+                break
+            if self._stopped.is_set() or now > self._states_due:
+                return True
+            if self.saving and now > delivered_at + SECONDS_BETWEEN_SAVES:
+                self._hand_over(chunk)
+                delivered_at = time.monotonic()
+        if (np.asarray(chunk.state.verdict.status) >= 0).all():
+            self._hand_over(chunk)
+        return False
+
+    def _save(self, chunks: list[Chunk]) -> None:
+        for chunk in chunks:
+            if chunk.state is not None:
+                self._hand_over(chunk)
+            if chunk.state is not None and not chunk.is_saved:
+                self._keep(chunk, chunk.in_use)
+                chunk.is_saved = True
+        self._states_due = time.monotonic() + SECONDS_BETWEEN_STATES
+
+    def _hand_over(self, chunk: Chunk) -> None:
+        """Deliver the runs that have ended."""
+        if (ended := self._ended(chunk)).any():
+            found = self.programs.solution(
+                self._rows(chunk), chunk.state, self._layout.tiled(ended)
+            )
+            chosen = slice(None) if ended.all() else as_slice(np.flatnonzero(ended))
+            found = self._on_host(found, chosen)
+            with self._turn:
+                self.deliver(chunk.runs.select(chosen), found)
+            if self.keep is not None:
+                status = np.ravel(np.asarray(chunk.state.verdict.status))
+                self._keep(chunk, ended & np.isin(status, OUT_OF_STEPS))
+        chunk.runs = chunk.runs._replace(cells=np.where(ended, _VACANT, chunk.runs.cells))
+        if not chunk.in_use.any():
+            chunk.state = chunk.rows = None
+
+    def _keep(self, chunk: Chunk, chosen: np.ndarray) -> None:
+        if self.keep is not None and chosen.any():
+            states = self._on_host(chunk.state, np.flatnonzero(chosen))
+            with self._turn:
+                self.keep(chunk.runs.cells[chosen], states)
+
+    def _restored(self, chunk: Chunk) -> SolverState:
+        assert self._saved is not None
+        cells = np.where(chunk.in_use, chunk.runs.cells, chunk.runs.cells.max())
+        return jax.tree.map(self._layout.tiled, self._saved.load(cells, self.programs.revived))
+
+    def _on_host(self, tree: Any, chosen: Any) -> Any:
+        """Of a call's arrays, a row for each of the chosen runs."""
+        return jax.tree.map(lambda a: self._layout.by_run(a)[chosen], jax.device_get(tree))
 
     def _ended(self, chunk: Chunk) -> np.ndarray:
-        return (np.ravel(np.asarray(chunk.state.verdict.status)) >= 0) & (
-            chunk.runs.cells != _VACANT
-        )
+        return (np.ravel(np.asarray(chunk.state.verdict.status)) >= 0) & chunk.in_use
 
-    def _rows(self, chunk: Chunk) -> tuple[np.ndarray, ...]:
-        return tuple(
-            self._layout.tiled(rows.astype(np.int32, copy=False)) for rows in chunk.runs[1:]
-        )
+    def _rows(self, chunk: Chunk) -> tuple[Any, ...]:
+        if chunk.rows is None:
+            cells, *rows = chunk.runs
+            rows += [self.budgets.rows(cells)] if self.budgets.axes else []
+            tiled = (self._layout.tiled(own.astype(np.int32, copy=False)) for own in rows)
+            chunk.rows = self.programs.placed(tuple(tiled))
+        return chunk.rows
 
-    def _with_state(self, runs: Runs, state: SolverState) -> Chunk:
+    def _with_vacancies(self, runs: Runs, state: SolverState) -> SolverState:
         """Padding counts as ended, so that a tile of nothing else takes no time."""
         if (vacant := self._layout.tiled(runs.cells == _VACANT)).any():
             state = state.with_status(np.where(vacant, np.int32(0), state.verdict.status))
-        return Chunk(runs, state)
+        return state
 
     def _cut(self, runs: Runs) -> Iterator[Runs]:
         """The runs for each chunk. Where their order can stay as it is, nothing is copied."""
@@ -163,21 +245,22 @@ class Executor:
             return []
         runs = Runs(*map(np.concatenate, zip(*(chunk.runs for chunk in chunks), strict=True)))
         new, places = zip(*self._into_chunks(runs, np.flatnonzero(chosen)), strict=True)
-        states = self._programs.regroup([chunk.state for chunk in chunks], places)
-        return list(map(self._with_state, new, states))
+        states = self.programs.regroup([chunk.state for chunk in chunks], places)
+        states = map(self._with_vacancies, new, states)
+        return [Chunk(own, state, is_saved=False) for own, state in zip(new, states, strict=True)]
 
-    def _map(self, fn: Callable[[Chunk], Chunk | None], chunks: Sequence[Chunk]) -> list[Chunk]:
-        """The chunks that are left after `fn`. This thread only waits, so it hears Ctrl-C."""
-        pool = capacity.thread_pool(self._workers)
+    def _map(self, fn: Callable[[Chunk], bool | None], chunks: Sequence[Chunk]) -> list[Chunk]:
+        """The chunks for which `fn` is true. This thread only waits, so it hears Ctrl-C."""
+        pool = capacity.thread_pool(self.workers)
         x64 = jax.enable_x64.value
 
-        def call(chunk: Chunk) -> Chunk | None:
+        def call(chunk: Chunk) -> bool | None:
             with jax.enable_x64(x64), jax.debug_nans(False), jax.debug_infs(False):
                 return fn(chunk)  # a thread does not inherit the caller's settings
 
         pending = [pool.submit(call, chunk) for chunk in chunks]
         try:
-            return [chunk for future in pending if (chunk := future.result()) is not None]
+            return [chunk for chunk, future in zip(chunks, pending, strict=True) if future.result()]
         except BaseException:
             self._stopped.set()
             _cancel(pending)

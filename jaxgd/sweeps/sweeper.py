@@ -1,244 +1,217 @@
-"""Pairs each table of problems with each table of methods, and runs the cells that they make."""
+"""One call of `sweep`: which runs are made, from where, and what becomes of their results."""
 
-import contextlib
 import dataclasses
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 
-from jaxgd import tracing, trees
-from jaxgd.problems.base import Eigenbasis
-from jaxgd.solver.batch import row_shapes
+from jaxgd.solver.loop import SolverState
 from jaxgd.solver.options import Options
-from jaxgd.solver.run import Run
+from jaxgd.solver.programs import Programs
 from jaxgd.solver.solution import Solution
-from jaxgd.solver.staging import stage_method, stage_problem, untraced_code
-from jaxgd.sweeps.builders import Builder, Family, Table, map_rows, on_host
-from jaxgd.sweeps.checkpoint import PROBE_STEPS, Checkpoint, Identity
-from jaxgd.sweeps.dataset import Piece, Results, as_piece
+from jaxgd.status import OUT_OF_STEPS, Status
+from jaxgd.sweeps.budgets import Budgets
+from jaxgd.sweeps.checkpoint import Checkpoint
+from jaxgd.sweeps.dataset import BUDGET_VARIABLE, Piece, Results, as_piece
 from jaxgd.sweeps.execute import Executor
-from jaxgd.sweeps.grid import Runs, as_slice, require_room
+from jaxgd.sweeps.grid import Runs, require_room
+from jaxgd.sweeps.groups import Group, Pairing
 from jaxgd.sweeps.hosts import Host
-from jaxgd.sweeps.plan import compile_plan
-from jaxgd.sweeps.predictions import Predictor, longest_first
-
-
-class _Group(NamedTuple):
-    """Runs that share their compiled code.
-
-    Attributes:
-        run: it holds their tables.
-        is_sorted: the runs are in the order of their predicted lengths.
-        vectors: the eigenvectors of each problem, if points must be rotated back from them.
-    """
-
-    run: Run
-    runs: Runs
-    is_sorted: bool
-    vectors: np.ndarray | None = None
+from jaxgd.sweeps.identity import Identity, digest
+from jaxgd.sweeps.plan import Plan, compile_plan
+from jaxgd.sweeps.predictions import Predictor
+from jaxgd.sweeps.progress import Report
+from jaxgd.sweeps.pruning import Halving
+from jaxgd.sweeps.states import Saved, States
 
 
 @dataclasses.dataclass
 class Sweeper:
-    """One call of `sweep`.
+    """It fills `results`.
 
     Attributes:
         kernel: a GPU kernel may take the steps.
-        report: is told each number of runs that are done.
         loops: the names of those that have run, "kernel" or "xla".
     """
 
-    problems: Builder
-    methods: Builder
-    options: Options
-    rotate: bool
+    pairing: Pairing
+    budgets: Budgets
     kernel: bool
     host: Host
     checkpoint: Checkpoint | None
     results: Results
-    report: Callable[[int], None]
+    report: Report
     loops: set[str] = dataclasses.field(default_factory=set)
 
-    def fill_results(self) -> list[str]:
-        """Run every cell, on every host. Returns the names of the methods."""
-        grid, families = self.problems.grid, list(self.methods.families())
-        predictor = Predictor(
-            self.problems, self.methods, families, self.options, self.results, self.host.devices[0]
-        )
-        rotates = self.rotate and any(f.example.rotation_equivariant for f in families)
-        cells_by_problem = grid.cells_by(self.problems.axes)
-        methods_by_problem = grid.positions_by(self.problems.axes, self.methods.axes)
-        for example, table in self._problem_tables():
-            cells, methods = (
-                by_problem[as_slice(table.positions)]
-                for by_problem in (cells_by_problem, methods_by_problem)
+    def __post_init__(self) -> None:
+        self._grid = self.budgets.grid
+        self._states, self._planned_share = States(self._grid.size), 1 / self.host.size
+
+    def admit_earlier(self, options_for: Callable[[int], Options]) -> None:
+        """Build each smaller sweep of the checkpoint again, to see that this one extends it."""
+        for earlier in self.checkpoint.earlier if self.checkpoint else ():
+            grid, numbers = self._grid.part(earlier.places)
+            pairing = dataclasses.replace(
+                self.pairing,
+                problems=self.pairing.problems.on(grid),
+                methods=self.pairing.methods.on(grid),
+                options=options_for(earlier.budget),
             )
-            rows = np.broadcast_to(np.arange(len(cells), dtype=cells.dtype)[:, None], cells.shape)
-            runs = Runs(cells.ravel(), rows.ravel(), methods.ravel())
-            problems, metrics, basis = Table(table.positions, table.tree[0]), table.tree[1], None
-            if example.is_quadratic and (rotates or predictor.needs_basis):
-                basis = _eigenbases(problems.tree, example.is_diagonal)
-            for family in families:
-                if (own := runs.of_methods(family.positions)).cells.size:
-                    if example.start_given:
-                        family.example.check_start(example.start)
-                    lengths = predictor.record(own, example, problems, family, basis)
-                    own = own if lengths is None else own.select(longest_first(lengths))
-                    self._run_family(
-                        family, own, lengths is not None, problems.tree, metrics, basis
-                    )
+            budgets = Budgets(grid, [], np.int32([earlier.budget]))
+            for group in pairing.groups():
+                self._admit(self._identity(group, budgets), earlier, numbers)
+
+    def fill_results(self, prune: Halving | None) -> None:
+        """Run every cell, on every host."""
+        pairing, budgets = self.pairing, self.budgets
+        predictor = Predictor(
+            pairing.problems,
+            pairing.methods,
+            pairing.families,
+            pairing.options,
+            self.results,
+            self.host.devices[0],
+        )
+        groups: Iterable[Identity] = self._checked(pairing.groups(predictor))
+        going = np.ones(self._grid.size, bool)
+        if prune is not None:
+            # Tiles are planned for the few runs of the later rungs, so that those fill them.
+            self._planned_share *= prune.keep ** min(2, len(prune.rungs))
+            groups = list(groups)
+            going = self._pass_rungs(groups, prune)
+        self._run_all(groups, going, budgets)
         predictor.wait()
+        if budgets.axes:
+            cells = self._grid.first_cells(budgets.axes, np.arange(budgets.steps.size))
+            self.results.put(BUDGET_VARIABLE, budgets.axes, cells, budgets.steps)
+
+    def _checked(self, groups: Iterator[Group]) -> Iterator[Identity]:
+        """Each group, once the other hosts and the checkpoint are known to have the same."""
+        for group in groups:
+            identity = self._identity(group, self.budgets)
+            if self.host.size > 1:
+                self.host.agree({"problem, method or metric": group.code})
+            if self.checkpoint is not None:
+                self._admit(identity)
+                assert identity.about  # its probe is run now, and not in the midst of other runs
+            yield identity
+
+    def _admit(self, identity: Identity, *earlier: Any) -> None:
+        assert self.checkpoint is not None
+        for saved in self.checkpoint.admit(identity, *earlier):
+            self._states.add(saved)
+
+    def _identity(self, group: Group, budgets: Budgets) -> Identity:
+        def run(cells: np.ndarray, steps: int) -> list[Piece]:
+            pieces: list[Piece] = []
+            executor = self._executor(group, budgets.all_of(steps), pieces.append)
+            executor.run(group.runs.select(np.isin(group.runs.cells, cells)), group.is_sorted)
+            return pieces
+
+        return Identity(group, run)
+
+    def _pass_rungs(self, groups: list[Identity], prune: Halving) -> np.ndarray:
+        """A rung is a sweep with smaller budgets. Returns which cells go on after the last."""
+        cells = np.arange(self._grid.size)
+        going, contenders = np.ones((2, cells.size), bool)
+        reached = np.full(cells.size, -1)
+        for share in prune.rungs:
+            rung = self.budgets.scaled(share)
+            self._run_all(groups, going & (rung.of(cells) > reached), rung)
+            status, scores = map(self.results.of_runs, ("status", prune.metric))
+            if status is None or scores is None:
+                raise ValueError(f"halving: {prune.metric!r} must be one number for each run")
+            reached = rung.of(cells)
+            going &= np.isin(status, OUT_OF_STEPS) & (reached < self.budgets.of(cells))
+            contenders = prune.winners(self._grid, contenders, scores, status)
+            status[pruned := cells[going & ~contenders]] = Status.PRUNED
+            going &= contenders
+            self.report.finished(pruned.size)
+            if self.checkpoint is None:  # on a larger grid, they may yet be among the best
+                self._states.drop(pruned, reached[pruned])
+        return going
+
+    def _run_all(self, groups: Iterable[Identity], going: np.ndarray, budgets: Budgets) -> None:
+        for identity in groups:
+            runs = identity.group.runs
+            self._run(identity, runs if going.all() else runs.select(going[runs.cells]), budgets)
         if self.host.size > 1:
-            mine = self.results.piece(np.flatnonzero(self.host.owns(np.arange(grid.size))))
+            mine = self.results.piece(np.flatnonzero(self.host.owns(np.arange(self._grid.size))))
             for piece in self.host.exchange(mine):
                 self.results.put_piece(piece)
-        return list(dict.fromkeys(type(family.example).__name__ for family in families))
 
-    def _problem_tables(self) -> Iterator[tuple[Any, Table]]:
-        """An example and a table of staged problems with their metrics, one at a time."""
-        options, sampled = self.options, not (self.checkpoint and self.checkpoint.judges_all_data)
-        size = self.problems.grid.size
-        if self.problems.concrete and (options.keep_params or options.history):
-            for family in self.problems.families():  # any of them may be too large to keep
-                require_room(size, options.recorded_bytes(family.example.start))
-        for family in self.problems.families():
-            require_room(size, options.recorded_bytes(family.example.start))
-            for table in family.tables(partial(_stage, options=options, sampled=sampled)):
-                yield family.example, table
+    def _run(self, identity: Identity, runs: Runs, budgets: Budgets) -> None:
+        """Make the runs that are this host's, and whose results the checkpoint lacks."""
+        checkpoint, group = self.checkpoint, identity.group
+        is_rung = budgets is not self.budgets
 
-    def _run_family(
-        self,
-        family: Family,
-        runs: Runs,
-        is_sorted: bool,
-        problems: Any,
-        metrics: Any,
-        basis: Eigenbasis | None,
-    ) -> None:
-        """`runs` has each method's place in the family for its row."""
-        options, vectors, given = self.options.without_functions(), None, problems
-        if basis is not None and self.rotate and family.example.rotation_equivariant:
-            problems = basis.problem
-            if not options.tests_error:  # nothing else reads the rotation, which takes room
-                problems = dataclasses.replace(problems, rotation=None)
-            if options.keep_params or options.uses("x"):
-                vectors = on_host(basis.vectors, runs.problem_rows.max() + 1)
-        stage = partial(stage_method, problem=row_shapes(problems))
-        if tracing.holds_user_code(family.example):
-            tables = family.tables(stage)
-        else:
-            stage(family.example)
-            tables = iter(family.plain_tables)
-        for methods in tables:
-            own = runs.of_methods(family.rows(methods.positions))
-            if own.cells.size:
-                run = Run(problems, methods.tree, options, metrics)
-                self._run_group(_Group(run, own, is_sorted, vectors), run._replace(problem=given))
+        def store(piece: Piece) -> None:
+            self.results.put_piece(piece)
+            cells, steps, status = piece["cells"], piece["end/steps"], piece["end/status"]
+            self.report.reached(piece["end/value"], status)
+            paused = 0
+            if is_rung or checkpoint is not None:
+                spent = np.isin(status, OUT_OF_STEPS)
+                self._states.drop(cells[~spent], steps[~spent])
+                paused = int(np.sum(spent & (steps < self.budgets.of(cells))))
+            self.report.finished(cells.size - paused)
 
-    def _run_group(self, group: _Group, as_given: Run) -> None:
-        """Run the cells that are this host's, and that the checkpoint lacks."""
-        cells, host = group.runs.cells, self.host
-        wanted = host.owns(cells) if host.size > 1 else np.ones(cells.size, bool)
-        if self.checkpoint is not None or host.size > 1:
-            code = tracing.digest((as_given, untraced_code(as_given)))
-            host.agree({"problem, method or metric": code})
-        if self.checkpoint is not None:
-            eps = trees.epsilon(row_shapes(group.run.problem).x0)
-            identity = Identity(code, self._probe(group), partial(self._repeat, group), eps)
-            pieces = self.checkpoint.resume(cells, identity)
-            for piece in pieces:
-                self.results.put_piece(piece)
-            wanted &= ~np.isin(cells, np.concatenate([cells[:0], *(p["cells"] for p in pieces)]))
-        self.report(cells.size - int(np.count_nonzero(wanted)))
+        def deliver(piece: Piece) -> None:
+            if checkpoint is not None:
+                checkpoint.save(identity, piece)
+            store(piece)
 
-        def deliver(runs: Runs, solution: Solution) -> None:
-            self.results.put_piece(piece := as_piece(runs.cells, solution))
-            if self.checkpoint is not None:
-                self.checkpoint.save(piece)
-            self.report(runs.cells.size)
-
-        self._execute(group, wanted, deliver, saving=self.checkpoint is not None)
-
-    def _probe(self, group: _Group) -> list[float]:
-        """The size of each metric of the middle run, at its start and after `PROBE_STEPS`."""
-        cells, *rows = group.runs
-        middle = cells[np.all([own == (own.max() + 1) // 2 for own in rows], axis=0)]
-        ends = []
-        for steps in (0, PROBE_STEPS):
-            options = dataclasses.replace(group.run.options, max_steps=np.int32(steps))
-            ends.append(
-                self._repeat(group._replace(run=group.run._replace(options=options)), middle)
+        def keep(cells: np.ndarray, state: SolverState) -> None:
+            saved = Saved(
+                cells, np.asarray(state.iterate.steps), kind, partial(jax.tree.leaves, state)
             )
-        is_whole = [True, ends[1]["end/steps"][0] == PROBE_STEPS]
-        return [
-            float(np.abs(end[f"end/{name.replace('/', '.')}"]).sum()) if whole else np.nan
-            for name in ("value", "grad_norm", *sorted(group.run.metrics))
-            for end, whole in zip(ends, is_whole, strict=True)
-        ]
+            saved = saved if checkpoint is None else checkpoint.save_states(identity, saved)
+            self._states.drop(cells, saved.steps)
+            self._states.add(saved)
 
-    def _repeat(self, group: _Group, cells: np.ndarray) -> Piece:
-        pieces = []
+        if checkpoint is not None:
+            missing = np.ones(self._grid.size, bool)
+            for piece in checkpoint.results(runs.cells, budgets.of):
+                store(piece)
+                missing[piece["cells"]] = False
+            runs = runs.select(missing[runs.cells])
+        if self.host.size > 1:
+            everyones, runs = runs, runs.select(self.host.owns(runs.cells))
+            self.report.finished((everyones.cells.size - runs.cells.size) * (not is_rung))
+        if not runs.cells.size:
+            return
+        executor, latest = self._executor(group, budgets, deliver), None
+        executor.saving, executor.report = checkpoint is not None, self.report
+        programs = executor.programs
+        if is_rung or checkpoint is not None:
+            executor.keep = keep
+        if executor.keep or self._states:
+            kind = digest([group.basis, programs.state_structure])
+            latest = self._states.latest(kind, budgets.of)
+        held = programs.state_bytes // programs.layout.size * (is_rung and checkpoint is None)
+        require_room(
+            self._grid.size if latest is None else runs.cells.size, programs.result_bytes + held
+        )
+        executor.run(runs, group.is_sorted, latest)
 
-        def deliver(runs: Runs, solution: Solution) -> None:
-            pieces.append(as_piece(runs.cells, solution))
+    def _executor(
+        self, group: Group, budgets: Budgets, deliver: Callable[[Piece], None]
+    ) -> Executor:
+        def as_results(runs: Runs, solution: Solution) -> None:
+            solution = group.rotated_back(solution, runs.problem_rows)
+            deliver(as_piece(runs.cells, budgets.of(runs.cells), solution))
 
-        self._execute(group, np.isin(group.runs.cells, cells), deliver, saving=False)
-        found = {name: np.concatenate([piece[name] for piece in pieces]) for name in pieces[0]}
-        order = np.argsort(found["cells"])[np.argsort(np.argsort(cells))]
-        return {name: values[order] for name, values in found.items()}
-
-    def _execute(
-        self, group: _Group, wanted: np.ndarray, deliver: Callable[..., None], saving: bool
-    ) -> None:
-        def rotated_back(runs: Runs, solution: Solution) -> None:
-            if group.vectors is not None:
-                solution = _rotated_back(solution, group.vectors, runs.problem_rows)
-            deliver(runs, solution)
-
-        if wanted.any():
+        run = group.run._replace(options=budgets.in_options(group.run.options))
+        if group.plan is None:
             # The plan is for the whole share, so a resumed sweep rounds as the first try did.
-            share = math.ceil(wanted.size / self.host.size)
-            programs, workers = compile_plan(group.run, share, self.host.devices, self.kernel)
-            self.loops.add("kernel" if programs.layout.lanes else "xla")
-            require_room(self.problems.grid.size, programs.result_bytes)
-            runs = group.runs if wanted.all() else group.runs.select(wanted)
-            Executor(programs, workers, rotated_back, saving).run(runs, group.is_sorted)
-
-
-def _eigenbases(problems: Any, is_diagonal: bool) -> Eigenbasis | None:
-    """Diagonal problems need next to no arithmetic, and a CPU compiles it sooner than a GPU."""
-    with contextlib.ExitStack() as stack:
-        if is_diagonal and jax.default_device.value.platform != "cpu":
-            with contextlib.suppress(RuntimeError):  # JAX may have been told to leave the CPU out
-                stack.enter_context(jax.default_device(jax.local_devices(backend="cpu")[0]))
-                numbers, skeleton = trees.split(problems)
-                problems = skeleton.fill(jax.device_get(numbers))
-        return map_rows(lambda problem: problem.eigenbasis(), problems)
-
-
-def _stage(problem: Any, options: Options, sampled: bool) -> Any:
-    """A sweep spreads its runs over the devices, so each run has all of its data."""
-
-    def whole(leaf: Any) -> Any:
-        is_array = isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)
-        return np.asarray(leaf) if is_array and len(leaf.sharding.device_set) > 1 else leaf
-
-    if jax.device_count() > 1:
-        problem = jax.tree.map(whole, problem)
-    return stage_problem(problem, options, sampled)
-
-
-def _rotated_back(solution: Solution, vectors: np.ndarray, problem_rows: np.ndarray) -> Solution:
-    def back(z: np.ndarray) -> np.ndarray:
-        x = np.empty_like(z)
-        with np.errstate(all="ignore"):  # diverged runs
-            for index in np.unique(problem_rows):
-                x[problem_rows == index] = z[problem_rows == index] @ vectors[index].T
-        return x
-
-    history = {name: back(v) if name == "x" else v for name, v in solution.history.items()}
-    return dataclasses.replace(solution, x=jax.tree.map(back, solution.x), history=history)
+            share = math.ceil(group.runs.cells.size * self._planned_share)
+            programs, workers = compile_plan(run, share, self.host.devices, self.kernel)
+            group.plan = Plan(programs.layout, workers)
+        else:
+            programs = Programs(run, group.plan.layout, self.host.devices)
+        self.loops.add("kernel" if programs.layout.lanes else "xla")
+        return Executor(programs, group.plan.workers, budgets, as_results)
