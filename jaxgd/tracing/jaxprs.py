@@ -221,11 +221,11 @@ def _describe_derivative(jaxpr: Any, equation: Any) -> Hashable:
 
 
 def _is_activation(equation: Any) -> bool:
-    """Whether this is one of `jax.nn`'s, such as `relu`, which a network calls in every layer."""
+    """Whether this is one of `jax.nn`'s, such as `relu` or `softmax`, which networks call often."""
     rule, primal = equation.params.get("jvp_jaxpr_fun"), equation.params["call_jaxpr"].jaxpr
     own, other = (Path(f.debug_info.func_filename or "") for f in (primal, rule or primal))
     in_jax = all(path.is_relative_to(_JAX_FOLDER) for path in (own, other))
-    return rule is not None and in_jax and own.parent.name == "nn"
+    return rule is not None and in_jax and own.parent.name in ("nn", "ops")
 
 
 def _content(array: Any) -> Hashable:
