@@ -21,6 +21,7 @@ SUITES = {
         for name in (
             "functions",
             "networks",
+            "pruning",
             "compiled",
             "scaling",
             "solvers",

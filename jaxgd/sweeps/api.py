@@ -108,20 +108,19 @@ def sweep(
             f'prune must be made by jaxgd.halving, as in halving("value"), not {prune!r}'
         )
     cells, host = Grid(grid), find_host(device)
-    stopping: dict[str, Any] = {"steps": steps, "max_steps": max_steps}
-    limit = "max_steps" if steps is None else "steps"
-    asked = partial(
-        parse_options,
-        tol=tol,
-        atol=atol,
-        metrics=metrics,
-        until=until,
-        history=history,
-        keep_params=keep_params,
-    )
+    limit, budget = ("max_steps", max_steps) if steps is None else ("steps", steps)
 
-    def options_for(budget: int) -> Options:
-        return asked(**stopping | {limit: budget})
+    def options_for(length: int) -> Options:
+        return parse_options(
+            tol=tol,
+            atol=atol,
+            max_steps=length if steps is None else max_steps,
+            steps=None if steps is None else length,
+            metrics=metrics,
+            until=until,
+            history=history,
+            keep_params=keep_params,
+        )
 
     with contextlib.ExitStack() as stack:
         # A sweep places and compiles its own work, and NaN marks what it has not measured.
@@ -130,7 +129,7 @@ def sweep(
         stack.enter_context(jax.default_device(host.devices[0]))
         for setting in (jax.disable_jit, jax.debug_nans, jax.debug_infs):
             stack.enter_context(setting(False))
-        budget = DEFAULT_MAX_STEPS if stopping[limit] is None else stopping[limit]
+        budget = DEFAULT_MAX_STEPS if budget is None else budget
         sources = {PROBLEM: problem, METHOD: method, _budget_role(limit): budget}
         problems, methods, lengths = make_builders(sources, cells)
         budgets = Budgets.built_by(lengths)
