@@ -123,7 +123,7 @@ def test_settings_compete_across_methods_but_not_along_per_and_failures_stay_as_
     prune = halving("grad_norm", maximize=True, per="scale")
     apart = sweep(PARABOLA, method, grid, prune=prune, **options)
     assert_array_equal(apart.status, [[1, 6, 4], [1, 6, 4]])
-    assert_array_equal(apart.steps[:, :2], [[40, 5], [20, 2]])
+    assert_array_equal(apart.steps[:, :2], [[40, 4], [20, 2]])
 
 
 @pytest.mark.promotes("optax")
@@ -134,7 +134,7 @@ def test_seeds_are_pruned_together_and_survivors_train_as_if_never_paused(tmp_pa
         return sweep(minibatches, optax.adam, grid, steps=80, keep_params=True, **options)
 
     pruned = train(prune=halving("value"))
-    assert_array_equal(pruned.steps, [[10, 80, 10]] * 2)
+    assert_array_equal(pruned.steps, [[8, 80, 8]] * 2)
     xr.testing.assert_allclose(
         pruned.isel(learning_rate=1), train().isel(learning_rate=1), rtol=1e-12
     )
@@ -143,8 +143,8 @@ def test_seeds_are_pruned_together_and_survivors_train_as_if_never_paused(tmp_pa
         assert sum(steps_taken) == taken + PROBE
     # With a fourth setting two pass the first rung, of which one was pruned before.
     grown = train((1e-4, 0.05, 1e-3, 1e-5), prune=halving("value"), checkpoint=tmp_path)
-    assert_array_equal(grown.steps, [[10, 80, 20, 10]] * 2)
-    assert sum(steps_taken) == 2 * (10 + 10) + PROBE
+    assert_array_equal(grown.steps, [[8, 80, 20, 8]] * 2)
+    assert sum(steps_taken) == 2 * (8 + 12) + PROBE
 
 
 @pytest.mark.parametrize(

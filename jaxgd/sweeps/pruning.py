@@ -59,7 +59,7 @@ def halving(
     metric: str,
     keep: float = 1 / 3,
     *,
-    rungs: Sequence[float] = (1 / 8, 1 / 4, 1 / 2),
+    rungs: Sequence[float] = (0.1, 0.25),
     maximize: bool = False,
     per: str | Sequence[str] = (),
 ) -> Halving:
