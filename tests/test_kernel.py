@@ -1,6 +1,7 @@
 """The GPU kernel, held to XLA. Without a GPU its code is emulated, and lowered for CUDA."""
 
 import logging
+import re
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +13,20 @@ from jax import lax
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxgd
-from jaxgd import History, Status, conditioned_quadratic, gd, heavy_ball, kernel, sweep, tracing
+from jaxgd import (
+    History,
+    Status,
+    conditioned_quadratic,
+    gd,
+    heavy_ball,
+    kernel,
+    sweep,
+    tracing,
+    trees,
+)
 from jaxgd.kernel import arithmetic, mapping
-from jaxgd.solver import programs
+from jaxgd.solver import loop, programs
+from jaxgd.solver.batch import Batch, blank_rows
 from jaxgd.sweeps import plan
 from tests import emulation
 from tests.test_contract import METHODS, START, loss
@@ -212,6 +224,17 @@ def test_runs_stop_and_are_recorded_as_by_xla(options):
 
 
 @pytest.mark.slow
+def test_long_periods_and_a_budget_for_each_cell_run_in_the_kernel():
+    def method(size):
+        return gd(jaxgd.periodic(size * np.tile([0.4, 1.0, 0.7], 200)))
+
+    grid = {"kappa": [3.0, 40.0], "size": [0.3, 1.0, 1.9], "dim": 4}
+    options = {"tol": 1e-6, "max_steps": lambda kappa: int(20 * kappa**0.5)}
+    runs = assert_loops_agree(conditioned_quadratic, method, grid, **options)
+    assert {*runs.steps.max("size").values} == {34, 126}
+
+
+@pytest.mark.slow
 def test_the_kernel_takes_the_steps_where_a_review_is_too_large_for_it():
     """The default test rotates x back, by a matrix of 1,600 entries."""
     grid = {"kappa": 3.0, "step_size": [0.9, 1.3, 2.5], "dim": 40, "seed": 0}
@@ -269,6 +292,31 @@ def test_what_a_kernel_cannot_take_is_left_to_xla(caplog, problem, reason):
         runs = sweep(problem(), gd, {"step_size": [0.1, 0.2]}, steps=3)
     assert runs.attrs["loop"] == "xla"
     assert reason in caplog.text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", [gd, heavy_ball])
+def test_a_map_lowers_for_cuda_as_three_kernels(monkeypatch, method):
+    """Nothing but the kernels may do arithmetic, or XLA would have code of its own to compile."""
+    texts = []
+
+    def lower(run, layout, devices):
+        def whole(numbers, rows):
+            batch = Batch(skeleton.fill(numbers), layout, rows)
+            return programs.measure(batch, loop.advance(batch, loop.init(batch), loop.Request())[0])
+
+        numbers, skeleton = trees.split(run)
+        traced = jax.jit(whole).trace(numbers, blank_rows(run, layout))
+        texts.append(traced.lower(lowering_platforms=("cuda",)).as_text())
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(mapping, "_launch", LAUNCH)
+    monkeypatch.setattr(plan, "Programs", lower)
+    settings = {"momentum": 0.5} if method is heavy_ball else {}
+    with pytest.raises(KeyboardInterrupt):
+        sweep(conditioned_quadratic, method, kappa_map(32, **settings), tol=1e-6)
+    assert texts[0].count("custom_call @mosaic_gpu") == 3
+    assert {*re.findall(r"stablehlo\.(\w+)", texts[0])} <= {"custom_call", "reshape", "constant"}
 
 
 @pytest.mark.parametrize("lanes", [1, 4])

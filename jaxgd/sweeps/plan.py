@@ -31,6 +31,7 @@ _CPU_TILE_BYTES = 2**22  # more would fall out of a core's cache
 _FEW_UNKNOWNS, _SMALL_ARRAY, _VECTORISED_RUNS = 1024, 512, 24
 # An accelerator is busy once a tile's largest array has this many entries, and this many runs.
 _ENTRIES_TO_FILL, _RUNS_TO_FILL = 2**23, 256
+_WIDEST_FILLING = 8  # in tiles that many times as wide, a launch costs nothing beside its work
 _LONG_STEP_BYTES = 2**28  # a step that makes this much outlasts a round trip to the host
 _RUNS_TO_SHARE_DATA = 32
 _HALF_A_WARP = 16
@@ -61,6 +62,7 @@ class Workload(NamedTuple):
         problems: how many different ones the runs have.
         own_data: each of those has far more data than unknowns.
         draws: each step draws random numbers, which runs with the same seed can share.
+        fixed_length: the runs go on to their last step unless they fail.
         lanes: the threads that each needs in a GPU kernel; 0 for XLA's loop.
     """
 
@@ -76,6 +78,7 @@ class Workload(NamedTuple):
     problems: int = 1
     own_data: bool = False
     draws: bool = False
+    fixed_length: bool = False
     lanes: int = 0
 
 
@@ -105,6 +108,7 @@ def workload(run: Run, runs: int) -> Workload:
         problems=problems,
         own_data=data_bytes > 8 * x_bytes + 512,
         draws=run.is_training,
+        fixed_length=run.options.fixed_length,
     )
 
 
@@ -260,6 +264,8 @@ def _for_accelerator(devices: int, work: Workload) -> Plan:
     """Tiles that fill the device and no wider, so that the runs that end can be dropped."""
     filling = _power_of_two(_ENTRIES_TO_FILL / max(work.largest_array, work.unknowns))
     width, share = max(filling, _RUNS_TO_FILL), math.ceil(work.runs / devices)
+    if work.fixed_length:  # no few slow runs keep a tile going, so four tiles are enough
+        width = max(width, min(_power_of_two(share / 4), _WIDEST_FILLING * filling))
     if (tiles := math.ceil(share / width)) < 4:  # a last tile of mostly padding would count
         width = math.ceil(share / tiles)
     layout = Layout(
