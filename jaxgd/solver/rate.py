@@ -6,6 +6,9 @@ steps at the stop are not, the window starts from a snapshot taken just before t
 Five steps cannot speak for a method whose next step may be of another kind, so one that searches
 or counts its steps has no rate, unless it declares a recurrence. A rate must also square with the
 rest of its run.
+
+Under a periodic schedule each of the five is a whole period. Any other schedule has no rate, but
+on a quadratic its window is still taken, for `assert_contraction`.
 """
 
 from typing import Any, NamedTuple
@@ -15,7 +18,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxgd import trees
-from jaxgd.solver.batch import Batch, unpack
+from jaxgd.solver.batch import Batch, repeat, unpack
 from jaxgd.solver.run import Iterate, Run
 from jaxgd.solver.termination import STALL_EPSILONS, STALL_STEPS, Verdict
 from jaxgd.status import Status
@@ -64,11 +67,13 @@ class Snapshot(NamedTuple):
 def first_snapshot(batch: Batch, at: Iterate) -> Snapshot | None:
     """The first review fills it in. None if the method has no rate to measure."""
     is_linear = batch.each(lambda run: run.method.is_linear or None) is not None
-    if not is_linear and (at.trials is not None or _reads_a_counter(batch, at)):
+    period, on_quadratic = batch.run.method.repeats_after, batch.run.problem.is_quadratic
+    is_known = is_linear or (on_quadratic if period is None else period > 1)
+    if not is_known and (at.trials is not None or _reads_a_counter(batch, at)):
         return None
     blank = {name: jnp.zeros_like(v) for name, v in batch.pack(at).items()}
     early = jnp.full(at.steps.shape, jnp.nan, trees.real_dtype(at.x))
-    if batch.run.problem.is_quadratic:  # elsewhere the step is too dear to compile once more
+    if on_quadratic:  # elsewhere the step is too dear to compile once more
         early = batch.norm(early_sum(_window(batch, at)[1]))
     return Snapshot(blank, at.steps, early)
 
@@ -87,19 +92,27 @@ def _reads_a_counter(batch: Batch, at: Iterate) -> bool:
     return bool(counters and counters & upstream(sources(step, leaves), x))
 
 
-def _window(batch: Batch, start: Iterate) -> tuple[Iterate, Array]:
-    """Where the window from `start` ends, and its flat steps."""
+def _window(batch: Batch, start: Iterate, period: int = 1) -> tuple[Iterate, Array]:
+    """Where the window from `start` ends, and its flat steps, each the sum of a `period`."""
 
     def step(at: Iterate, _: None) -> tuple[Iterate, Array]:
         move = batch.each(Run.step, at)
         return move.iterate.unevaluated(), batch.flat(move.change)
 
-    return lax.scan(step, start.unevaluated(), length=WINDOW)
+    def add_step(carry: tuple[Iterate, Array]) -> tuple[Iterate, Array]:
+        at, change = step(carry[0], None)
+        return at, carry[1] + change
+
+    def whole_period(at: Iterate, _: None) -> tuple[Iterate, Array]:
+        return repeat(add_step, (at, jnp.zeros_like(batch.flat(at.x))), period)
+
+    return lax.scan(step if period == 1 else whole_period, start.unevaluated(), length=WINDOW)
 
 
 def take_snapshot(batch: Batch, old: Snapshot, at: Iterate, clarity: Array, due: Array) -> Snapshot:
     """At the start, and where `due` unless the steps have dropped out of sight all at once."""
-    fading = due & (clarity > 0.5)
+    # Under a schedule a short step may follow a long one.
+    fading = due & (clarity > 0.5 * (batch.run.method.repeats_after == 1))
     # A run that hovers at the threshold gets a snapshot only each time that its length doubles.
     wait = jnp.minimum(at.steps, 2**30 - STALL_STEPS) * 2 + STALL_STEPS
     next_step = jnp.where(fading & (clarity < 16), wait, old.next_step)
@@ -142,14 +155,15 @@ def summarise(batch: Batch, start: Iterate, steps: Array, end: Iterate, verdict:
     return jnp.concatenate([*inner_products(steps, batch.total), rows])
 
 
-def judge(summary: Array, rewound: Any, eps: float) -> tuple[Array, Array, Array]:
+def judge(summary: Array, rewound: Any, eps: float, period: int = 1) -> tuple[Array, Array, Array]:
     """Each run's rate or NaN, its `late_step_norm`, and whether to leave it at that.
 
     `rewound` says that the window began at the snapshot.
     """
     squares, next_door, two_apart, rest = jnp.split(summary, [WINDOW, 2 * WINDOW - 1, _PRODUCTS])
     run, lengths = _Context(*rest), jnp.sqrt(squares)
-    fit = fit_rate((squares, next_door, two_apart), eps * run.x_norm)
+    run = run._replace(first_step=run.first_step / period, last_step=run.last_step / period)
+    fit = fit_rate((squares, next_door, two_apart), eps * period**0.5 * run.x_norm)
     rate, clear = fit.rate, least_clear(eps, run.x_norm)
     is_clear = lengths[0] > clear
 
@@ -158,7 +172,7 @@ def judge(summary: Array, rewound: Any, eps: float) -> tuple[Array, Array, Array
     steady = (abs(1 - rate) < 0.01) & (drift < 0.1 * abs(1 - rate))
     good = jnp.where(
         rewound,
-        _leads_to_the_end(fit, lengths[-1], run, clear),
+        _leads_to_the_end(fit, lengths[-1], run, clear, period),
         (is_clear | steady) & ((rate == 1) | _explains_the_fall(rate, run)),
     )
     good &= lengths[0] > _VISIBLE_EPSILONS * eps * run.x_norm
@@ -167,13 +181,18 @@ def judge(summary: Array, rewound: Any, eps: float) -> tuple[Array, Array, Array
     last = lengths[-1]
     is_abrupt = jnp.where(run.first_step > 0, last == 0, is_clear & ((last == 0) | (last > clear)))
     rate = jnp.where(rewound & (run.has_landed == 1) & is_abrupt, 0, jnp.where(good, rate, jnp.nan))
+    rate = rate if period == 1 else rate ** (1 / period)
     return rate, jnp.sqrt(squares.mean(axis=0)), good | is_clear
 
 
-def _leads_to_the_end(fit: Fit, last_length: Array, run: _Context, clear: Array) -> Array:
+def _leads_to_the_end(
+    fit: Fit, last_length: Array, run: _Context, clear: Array, period: int
+) -> Array:
     """Whether the run went on from an earlier window about as far as that rate would take it."""
     rate, left = fit.rate, run.last_step - run.first_step - WINDOW
     straight = last_length * rate * (1 - rate**left) / (1 - rate)
+    if period > 1:  # the run may have ended anywhere in a period
+        clear += 2 * last_length * rate**left
     near = abs(run.onward - straight) <= ACCURACY * straight + clear
     within = (rate < 1) & (run.onward <= 1.25 * fit.reach + clear)
     return (left <= 0) | jnp.where(fit.is_straight, near, within)
@@ -205,14 +224,16 @@ def measure(batch: Batch, stop: Iterate, verdict: Verdict, snapshot: Snapshot | 
 
     This compiles the step once more. Where that is slow, `Programs` has the loop take the steps.
     """
+    period = batch.run.method.repeats_after
 
     def attempt(last: _Attempt) -> _Attempt:
         assert snapshot is not None
         earlier = unpack(batch.layout._replace(tiles=1, devices=1), snapshot.packed, stop)
         start = trees.where(last.rewound, earlier, stop)
-        end, steps = _window(batch, start)
+        end, steps = _window(batch, start, period or 1)
         summary = summarise(batch, start, steps, end, verdict)
-        rate, step_norm, is_final = judge(summary, last.rewound, trees.epsilon(stop.x))
+        rate, step_norm, is_final = judge(summary, last.rewound, trees.epsilon(stop.x), period or 1)
+        rate = blank if period is None else rate
         found = batch.where(last.wanted, Measured(rate, start.steps, step_norm), last.found)
         return _Attempt(jnp.asarray(True), last.wanted & ~is_final & ~last.rewound, found)
 

@@ -23,10 +23,18 @@ from jaxgd.sweeps.dataset import (
 )
 from jaxgd.sweeps.grid import Runs, as_slice
 from jaxgd.theory.linearization import recurrence_or_nan
-from jaxgd.theory.rates import roots
+from jaxgd.theory.measurement import WINDOW
+from jaxgd.theory.periods import Coefficients, first_steps, period_factors
+from jaxgd.theory.roots import roots
 from jaxgd.theory.spectra import modes_under
+from jaxgd.theory.trajectory import Law
 from jaxgd.trees import Params
 
+SCHEDULE_VARIABLES = Coefficients("schedule_gain", "schedule_momentum", "schedule_lag")
+PERIOD_VARIABLE, SCHEDULE_DIMENSION = "schedule_period", "schedule_step"
+# A schedule that never repeats is recorded if methods times steps, and cells times steps, are no
+# more than these. `Dataset.where` gives every cell a copy.
+_MOST_STEPS_OF_METHODS, _MOST_STEPS_OF_CELLS = 2**20, 2**23
 _RUNS_AT_A_TIME = 2**15
 _RUNS_AT_A_TIME_ON_A_GPU = 2**18
 _METHODS_AT_A_TIME = 1024  # deriving a recurrence takes several trial runs of each
@@ -45,25 +53,39 @@ def _shares_preconditioner(family: Family) -> bool:
     return len(tables) == 1 and not unzip(tables[0].tree)[0]
 
 
+def _in_float64(methods: Method) -> Method:
+    """A closed form is worked out in float64, from the hyperparameters as the runs have them."""
+    return jax.tree.map(lambda a: a.astype(float) if np.ndim(a) in (1, 2) else a, methods)
+
+
 def _recurrence(family: Family, like: Params) -> Recurrence | None:
-    """The closed form of every method in the family, in float64; NaN for those that have none."""
-
-    def declared(method: Method) -> Any:
-        """A closed form is worked out in float64, from the hyperparameters as the run has them."""
-        return jax.tree.map(
-            lambda a: a.astype(float) if np.ndim(a) == 1 else a, method
-        ).recurrence()
-
-    if not family.example.has_linear_rate or not _shares_preconditioner(family):
-        return None
+    """The closed form of every method in the family; NaN for those that have none."""
     found = np.empty((len(Recurrence._fields), len(family.positions)))
     derives = family.makes_closures or family.example.recurrence() is None
     derived = partial(family.tables, lambda method: _derive(method, like), _METHODS_AT_A_TIME)
     for positions, tree in derived() if derives else family.plain_tables:
         rows = on_host(tree, len(positions))
-        for column, values in zip(found, rows if derives else declared(rows), strict=True):
+        own = rows if derives else _in_float64(rows).recurrence()
+        for column, values in zip(found, own, strict=True):
             column[family.rows(positions)] = values
     return None if np.isnan(found).all() else Recurrence(*found)
+
+
+def _coefficients(family: Family, count: int) -> Coefficients | None:
+    """The first steps of every method's schedule, with a column for each method."""
+    period, found = family.example.repeats_after, np.empty((3, count, len(family.positions)))
+
+    def own_steps(method: Method) -> Coefficients | None:
+        return first_steps(method, count) if method.repeats_after == period else None
+
+    is_plain = period is not None and not family.makes_closures
+    for positions, tree in family.plain_tables if is_plain else family.tables(own_steps):
+        rows = on_host(tree, len(positions))
+        own = own_steps(_in_float64(rows)) if is_plain else jax.tree.map(np.transpose, rows)
+        if own is None:
+            return None
+        found[:, :, family.rows(positions)] = own
+    return Coefficients(*found)
 
 
 class Predictor:
@@ -87,7 +109,8 @@ class Predictor:
         predictable = [family.example for family in families if family.example.has_linear_rate]
         plain = [method.preconditioner() is None for method in predictable]
         self.needs_basis = any(
-            m.preconditioner() is None and m.recurrence() is not None for m in predictable
+            m.preconditioner() is None and (m.is_linear or m.repeats_after not in (1, None))
+            for m in predictable
         )
         self._method_axes = methods.axes
         self._mode_axes = problems.axes + ([] if all(plain) else methods.concrete)
@@ -101,8 +124,8 @@ class Predictor:
         basis: Eigenbasis | None,
     ) -> np.ndarray | None:
         """Record what theory says of the runs; return their rough lengths, if there are any."""
-        recurrence = _recurrence(family, example.start) if example.is_quadratic else None
-        if recurrence is None:
+        law = self._law(family, example) if example.is_quadratic else None
+        if law is None:
             return None
         preconditioner = family.example.preconditioner()
         found: Any = (None if basis is None else basis.modes, None)
@@ -111,21 +134,46 @@ class Predictor:
         modes, shapes = on_host(found, len(problems.positions))
         if modes is None:
             return None
-        self._record_methods(family, recurrence)
+        self._record_methods(family, law)
         self._record_modes(runs, (*modes, shapes))
-        return self._record_rates(runs, _extremes(modes), recurrence, modes.epsilon[0])
+        if family.example.repeats_after is None:
+            return None
+        candidates = _extremes(modes) if isinstance(law, Recurrence) else _present(modes)
+        return self._record_rates(runs, candidates, law, modes.epsilon[0])
 
     def wait(self) -> None:
         """Until all predictions are recorded."""
         while self._pending:
             list(self._pending.pop())
 
-    def _record_methods(self, family: Family, recurrence: Recurrence) -> None:
+    def _law(self, family: Family, example: Problem) -> Law | None:
+        period = family.example.repeats_after
+        if not family.example.has_linear_rate or not _shares_preconditioner(family):
+            return None
+        if period is not None:
+            return (
+                _recurrence(family, example.start) if period == 1 else _coefficients(family, period)
+            )
+        count = int(self._options.max_steps) + WINDOW
+        fits = count * self._grid.count(self._method_axes) <= _MOST_STEPS_OF_METHODS
+        fits &= count * self._grid.size <= _MOST_STEPS_OF_CELLS
+        return _coefficients(family, count) if fits else None
+
+    def _record_methods(self, family: Family, law: Law) -> None:
         cells = self._grid.first_cells(self._method_axes, family.positions)
-        for name, values in zip(RECURRENCE_VARIABLES, recurrence, strict=True):
-            self._put(name, self._method_axes, cells, values)
+
+        def put(name: str, values: np.ndarray, *inner: str) -> None:
+            self._put(name, self._method_axes, cells, values, inner)
+
+        if isinstance(law, Coefficients):
+            put(PERIOD_VARIABLE, np.full(len(cells), family.example.repeats_after or np.inf, float))
+            for name, values in zip(SCHEDULE_VARIABLES, law, strict=True):
+                put(name, values.T, SCHEDULE_DIMENSION)
+            return
+        for name, values in zip(RECURRENCE_VARIABLES, law, strict=True):
+            put(name, values)
         if family.example.recurrence() is None:
-            self._put(DERIVED_VARIABLE, self._method_axes, cells, ~np.isnan(recurrence.gain))
+            put(DERIVED_VARIABLE, ~np.isnan(law.gain))
 
     def _record_modes(self, runs: Runs, variables: tuple[Any, ...]) -> None:
         rows = runs.problem_rows  # they are in order
@@ -136,7 +184,7 @@ class Predictor:
                 self._put(name, self._mode_axes, firsts.cells, values[firsts.problem_rows], inner)
 
     def _record_rates(
-        self, runs: Runs, ends: "_Extremes", recurrence: Recurrence, eps: float
+        self, runs: Runs, modes: "_Candidates", law: Law, eps: float
     ) -> np.ndarray | None:
         lengths = np.empty(runs.cells.size, np.float32) if self._sorts else None
         axes, budget = list(self._grid.axes), np.float32(self._options.max_steps)
@@ -146,22 +194,23 @@ class Predictor:
         # A TPU has no float64, and for fewer runs a GPU would take longer to compile.
         on_gpu = self._device.platform == "gpu" and runs.cells.size > _RUNS_AT_A_TIME_ON_A_GPU
         count = _RUNS_AT_A_TIME_ON_A_GPU if on_gpu else _RUNS_AT_A_TIME
+        count = max(1, 2 * count // len(modes.eigenvalues))
 
         def predict_on_gpu(first: int) -> None:
             first = min(first, runs.cells.size - count)  # a shorter last part would compile again
             cells, *rows = runs.select(slice(first, first + count))
             with jax.enable_x64(True), jax.default_device(self._device), jax.debug_nans(False):
-                rate = np.asarray(_compiled_rates(recurrence, ends.eigenvalues, *rows))
+                rate = np.asarray(_compiled_rates(law, modes.eigenvalues, *rows))
             self._put("predicted_rate", axes, as_slice(cells), rate)
 
         def predict(first: int) -> None:
             part = slice(first, first + count)
             problem_rows, method_rows = (rows[part].astype(np.intp) for rows in runs[1:])
-            factors = _factors(recurrence, ends.eigenvalues, problem_rows, method_rows)
-            rate = np.maximum(*factors)
+            factors = _factors(law, modes.eigenvalues, problem_rows, method_rows)
+            rate = factors.max(axis=0)
             self._put("predicted_rate", axes, as_slice(runs.cells[part]), rate)
             if lengths is not None:
-                share = ends.log_share.take(problem_rows, axis=1)
+                share = modes.log_share.take(problem_rows, axis=1)
                 np.minimum(_rough_length(factors, share, tol), budget, out=lengths[part])
                 if self._options.fixed_length:  # those that diverge end first
                     lengths[part] += budget * (rate < 1)
@@ -174,10 +223,13 @@ class Predictor:
         return lengths
 
 
-def _factors(recurrence: Recurrence, eigenvalues: Any, problem_rows: Any, method_rows: Any) -> Any:
-    """The factors of each run's two `_Extremes`, in NumPy or in JAX."""
-    own = Recurrence(*(column.take(method_rows)[None] for column in recurrence))
-    return roots(own, eigenvalues.take(problem_rows, axis=1)).larger
+def _factors(law: Law, eigenvalues: Any, problem_rows: Any, method_rows: Any) -> Any:
+    """The factors of each run's `_Candidates`, in NumPy or in JAX."""
+    own = [column.take(method_rows, axis=-1)[..., None, :] for column in law]
+    eigenvalues = eigenvalues.take(problem_rows, axis=1)
+    if isinstance(law, Coefficients):
+        return period_factors(Coefficients(*own), eigenvalues)
+    return roots(Recurrence(*own), eigenvalues).larger
 
 
 @jax.jit
@@ -185,36 +237,47 @@ def _compiled_rates(*tables_and_rows: Any) -> Any:
     return _factors(*tables_and_rows).max(axis=0)
 
 
-class _Extremes(NamedTuple):
-    """The least and the greatest mode present, as two rows with an entry per problem.
-
-    The recurrences with a factor below any bound form a triangle in (s, p), and (s, p) is
-    affine in λ. So the slowest mode is always one of these two.
-    """
+class _Candidates(NamedTuple):
+    """The modes that may be the slowest, as rows with an entry per problem."""
 
     eigenvalues: np.ndarray
     log_share: np.ndarray  # of the starting gradient
 
 
 @np.errstate(all="ignore")
-def _extremes(modes: Modes) -> _Extremes:
-    """`modes` has a row per problem."""
+def _chosen(modes: Modes, places: np.ndarray) -> _Candidates:
+    """`modes` has a row per problem, and `places` a column."""
+    at = np.arange(len(modes.gradient)), places
+    share = np.abs(modes.gradient[at]) / np.abs(modes.gradient).max(axis=1)
+    eigenvalues = np.where(modes.gradient[at] != 0, modes.eigenvalues[at], np.nan)
+    return _Candidates(eigenvalues.astype(float), np.log(share).astype(np.float32))
+
+
+def _extremes(modes: Modes) -> _Candidates:
+    """The least and the greatest mode present.
+
+    The recurrences with a factor below any bound form a triangle in (s, p), and (s, p) is
+    affine in λ. So under constant coefficients the slowest mode is always one of these two.
+    """
     present = modes.gradient != 0
     least = np.where(present, modes.eigenvalues, np.inf).argmin(axis=1)
     greatest = np.where(present, modes.eigenvalues, -np.inf).argmax(axis=1)
-    ends = np.arange(len(present)), np.stack([least, greatest])
-    share = np.abs(modes.gradient[ends]) / np.abs(modes.gradient).max(axis=1)
-    eigenvalues = np.where(present[ends], modes.eigenvalues[ends], np.nan)
-    return _Extremes(eigenvalues.astype(float), np.log(share).astype(np.float32))
+    return _chosen(modes, np.stack([least, greatest]))
+
+
+def _present(modes: Modes) -> _Candidates:
+    """Under a period any mode may be the slowest. One that is present stands in for the absent."""
+    present = (modes.gradient != 0).T
+    return _chosen(modes, np.where(present, np.arange(len(present))[:, None], present.argmax(0)))
 
 
 @np.errstate(all="ignore")
 def _rough_length(factors: np.ndarray, share: np.ndarray, tol: float) -> np.ndarray:
-    """A number of steps that is good for sorting, from the factors of each run's `_Extremes`."""
+    """A number of steps that is good for sorting, from the factors of each run's `_Candidates`."""
     decay = np.log(factors.astype(np.float32))
-    shrinking = np.maximum(*((np.log(np.float32(tol)) - share) / np.minimum(decay, -1e-9)))
-    growing = np.minimum(*((np.log(np.float32(DIVERGENCE)) - share) / np.maximum(decay, 1e-9)))
-    return np.fmax(np.where(np.maximum(*factors) < 1, shrinking, growing), 0)
+    shrinking = ((np.log(np.float32(tol)) - share) / np.minimum(decay, -1e-9)).max(axis=0)
+    growing = ((np.log(np.float32(DIVERGENCE)) - share) / np.maximum(decay, 1e-9)).min(axis=0)
+    return np.fmax(np.where(factors.max(axis=0) < 1, shrinking, growing), 0)
 
 
 def longest_first(lengths: np.ndarray) -> np.ndarray:

@@ -214,7 +214,9 @@ def _rates(runs: Runs, theory: Expectation, has_window: Any) -> tuple[dict[str, 
     gap, fall = abs(1 - rate), runs.grad_norm / runs.initial_grad_norm
     settled = theory.rate_error < SETTLED * gap
     # A rate is withheld unless the whole run bears it out, so only then is a NaN a fault.
-    is_plain = (theory.rate_error < xp.minimum(ACCURACY, gap) * gap / 4) & (rate > 0.1)
+    factor = rate**theory.period  # the fit is of whole periods
+    error, room = theory.rate_error * theory.period * factor / rate, abs(1 - factor)
+    is_plain = (error < xp.minimum(ACCURACY, room) * room / 4) & (factor > 0.1)
     is_plain &= (runs.rate_step == runs.steps) | (~theory.is_wave & (rate < 1))
     is_plain &= xp.where(rate < 1, fall < xp.maximum(rate ** (runs.steps / 2), 1e-4), fall > 1e4)
     settled &= (is_plain & has_window) | ~xp.isnan(runs.rate)

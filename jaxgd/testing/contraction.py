@@ -13,9 +13,17 @@ from jaxgd.problems.base import Problem
 from jaxgd.solver.solution import Solution
 from jaxgd.testing.comparisons import SENTENCES, Comparison
 from jaxgd.testing.failure import Finding, assertion, nothing_checked
-from jaxgd.testing.records import Quadratics, as_record, grid_names, per_cell
+from jaxgd.testing.paths import ScaledModes
+from jaxgd.testing.records import Quadratics, Schedules, as_record, grid_names, per_cell
 from jaxgd.testing.replay import with_replays
-from jaxgd.testing.screening import Evidence, Screened, first_failure, scaled_modes, screen
+from jaxgd.testing.screening import (
+    Evidence,
+    Screened,
+    first_failure,
+    scaled_modes,
+    screen,
+    with_schedules,
+)
 from jaxgd.theory.roots import namespace
 
 Claim: TypeAlias = float | np.ndarray | xr.DataArray | Callable[..., Any] | None
@@ -105,8 +113,8 @@ def assert_contraction(
     evidence = Evidence(
         record.runs._replace(rtol=rtol, **claims), record.recurrence, rows, replayed
     )
-    facts = record.quadratics, evidence, record.derived
-    report, findings = _judge_traced(*facts) if checks.is_traced(facts) else _judge(*facts, cells)
+    facts = record.quadratics, record.schedules, evidence, record.derived
+    report, findings = _judge_traced(facts) if checks.is_traced(facts) else _judge(facts, cells)
     reason = record.refusal and f"{record.refusal}. Pass expected= or at_most=, to check its rate"
     return report, [*findings, nothing_checked(report.checked == 0, reason or _NO_THEORY)]
 
@@ -132,10 +140,15 @@ def _count(evidence: Evidence, found: Screened, derived: Any) -> Checked:
     return Checked(*(int(np.count_nonzero(mask)) for mask in masks))
 
 
-def _judge(
-    quadratics: Quadratics | None, evidence: Evidence, derived: Any, cells: xr.DataArray
-) -> tuple[Checked, list[Finding]]:
-    table, evidence = scaled_modes(quadratics), jax.tree.map(np.asarray, evidence)
+def _on_host(
+    quadratics: Quadratics | None, schedules: Schedules | None, evidence: Evidence
+) -> tuple[ScaledModes | None, Evidence]:
+    table = scaled_modes(quadratics)
+    return table, with_schedules(table, *jax.tree.map(np.asarray, (schedules, evidence)))
+
+
+def _judge(facts: tuple[Any, ...], cells: xr.DataArray) -> tuple[Checked, list[Finding]]:
+    (table, evidence), derived = _on_host(*facts[:-1]), facts[-1]
     found = screen(table, evidence)
     report, failed = _count(evidence, found, derived), np.flatnonzero(found.miss > 1)
     lines = [f"{len(failed):,} of {report.checked:,} checked runs do not contract as they should:"]
@@ -147,12 +160,11 @@ def _judge(
     return report, [Finding(len(failed) > 0, "\n".join(lines))]
 
 
-def _judge_traced(*facts: Any) -> tuple[Checked, list[Finding]]:
+def _judge_traced(facts: tuple[Any, ...]) -> tuple[Checked, list[Finding]]:
     """Theory needs float64 whatever the trace has, so the host judges, and names the worst run."""
 
     def on_host(facts: tuple[Any, ...]) -> tuple[np.ndarray, np.ndarray]:
-        quadratics, evidence, derived = jax.tree.map(np.asarray, facts)
-        table = scaled_modes(quadratics)
+        (table, evidence), derived = _on_host(*facts[:-1]), np.asarray(facts[-1])
         found = screen(table, evidence, compiles=False)
         name, numbers = first_failure(table, evidence, worst := int(found.miss.argmax()))
         counts = [*dataclasses.astuple(_count(evidence, found, derived)), np.sum(found.miss > 1)]

@@ -1,13 +1,16 @@
 """What a correct run on a quadratic must have measured, and by how much it may be off."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 from jaxgd.methods.base import Recurrence
-from jaxgd.testing.paths import ExactPath, Rounding, ScaledModes, length
+from jaxgd.testing.paths import ExactPath, Rounding, ScaledModes, length, step_norm
 from jaxgd.theory.measurement import WINDOW, early_sum
 from jaxgd.theory.roots import Roots, namespace, roots
 from jaxgd.theory.trajectory import next_state
 
+SCHEDULE_EPSILON = 2**-22
+"""The error of a schedule's values. optax works them out in float32, even for a run in float64."""
 _SAFETY = 3.5  # on the error of a rate, which is worked out to first order
 
 
@@ -36,6 +39,7 @@ class Expectation(NamedTuple):
         least_rate: the least that rounding the hyperparameters can make of the rate.
         step_ratio: that of the lengths of two steps at `rate_step`. It is NaN under momentum,
             and otherwise a lower bound on the rate.
+        period: how many steps each of the five that the rate is measured from stands for.
     """
 
     initial_grad_norm: Bounded
@@ -52,6 +56,7 @@ class Expectation(NamedTuple):
     mode_error: Bounded = UNKNOWN
     least_rate: Any = float("nan")
     step_ratio: Any = float("nan")
+    period: Any = 1
 
 
 NO_THEORY = Expectation(UNKNOWN, UNKNOWN, UNKNOWN, UNKNOWN, UNKNOWN, float("inf"))
@@ -63,8 +68,32 @@ def nudged_factors(each: Roots, pull: Any, epsilon: Any) -> Any:
     return each.larger + nudge / (xp.sqrt(abs(each.discriminant)) + xp.sqrt(nudge))
 
 
-def _rate_error(
-    each: Roots, is_slowest: Any, window: list[Any], noise: Any, skew: Any
+def in_units(modes: ScaledModes, unit: Any, value: Any, slack: Any) -> Bounded:
+    """A norm in the run's own units. It also has the rounding of its own sum."""
+    summing = (8 + len(modes.eigenvalues) ** 0.5) * modes.epsilon
+    return Bounded(unit * value, unit * (slack + summing * value))
+
+
+def decomposition_error(modes: ScaledModes) -> Bounded:
+    """A GPU decomposes by Jacobi rotations, which lose about two epsilons for each unknown."""
+    rotations = modes.coupled * len(modes.eigenvalues)
+    return Bounded(modes.error, 50 * (20 + rotations) * modes.epsilon)
+
+
+def per_step(error: Any, rate: Any, period: int) -> Any:
+    """The most that an error in the factor of a whole period can do to the rate."""
+    least = rate**period - error
+    return namespace(least).where(least > 0, rate - abs(least) ** (1 / period), float("inf"))
+
+
+def _in_x(modes: ScaledModes, window: list[Any]) -> list[Any]:
+    """Each mode's part of the steps, by its length in x."""
+    lengths = 1 if modes.to_x is None else namespace(modes).sqrt((modes.to_x**2).sum(axis=0))
+    return [lengths * step for step in window]
+
+
+def window_error(
+    modes: ScaledModes, each: Roots, is_slowest: Any, window: list[Any], noise: Any
 ) -> tuple[Any, Any]:
     """How far these steps may mislead about the slowest mode, and whether that is a wave.
 
@@ -76,7 +105,7 @@ def _rate_error(
         xp.where(is_slowest, part, -xp.inf).max(axis=0)
         for part in (abs(each.s), each.p, each.discriminant, each.larger)
     )
-    first, second, third = window[:3]
+    first, second, third = _in_x(modes, window[:3])
     energy, is_wave = first**2 + second**2 + third**2, (discriminant <= 0) & (p > 0)
     total, other_p, is_real = energy.sum(axis=0), abs(each.p - p[None]), each.discriminant > 0
     noise, q = noise / xp.sqrt(total / 3), second**2 - first * third
@@ -91,7 +120,7 @@ def _rate_error(
         return error * rate / (width + xp.sqrt(error) + 1e-150)
 
     distances = abs(abs(each.s) - s[None]) + other_p
-    crossed = skew * xp.sqrt((energy * distances**2).sum(axis=0) / total)
+    crossed = modes.skew * xp.sqrt((energy * distances**2).sum(axis=0) / total)
     # Beside a real root, the errors that a close neighbour makes in s and in p mostly cancel.
     neighbours = abs(rate[None] - abs(each.s) + each.p / rate[None])
     distances = xp.where(is_wave[None], distances * is_real.astype(float), distances)
@@ -113,7 +142,9 @@ def expect(modes: ScaledModes, recurrence: Recurrence, steps: Any, rate_step: An
     each, present = roots(path.by_mode, modes.eigenvalues), modes.gradient != 0
     rounding = Rounding(path, each, xp.maximum(steps, rate_step + WINDOW))
 
-    early = path.step_norm([early_sum(path.steps_from(path.state(), xp.ones_like(steps), WINDOW))])
+    early = step_norm(
+        modes, [early_sum(path.steps_from(path.state(), xp.ones_like(steps), WINDOW))]
+    )
     window = path.steps_from(path.state(rate_step + 1), rate_step + 1, WINDOW)
     late_slack = rounding.of_steps(window, rate_step + WINDOW)
 
@@ -134,25 +165,16 @@ def expect(modes: ScaledModes, recurrence: Recurrence, steps: Any, rate_step: An
     lowered = xp.maximum(2 * factors - nudged, xp.sqrt(abs(each.p)) - 16 * rounding.epsilon[None])
     rate = factors.max(axis=0)
     noise = rounding.of_a_step(rate_step)[0] * xp.sqrt(rounding.in_step)
-    noise += rounding.epsilon * path.step_norm(window)
-    lengths = 1 if modes.to_x is None else xp.sqrt((modes.to_x**2).sum(axis=0))
-    in_x = [lengths * step for step in window]
-    error, is_wave = _rate_error(each, present & (factors >= rate[None]), in_x, noise, modes.skew)
+    noise += rounding.epsilon * step_norm(modes, window)
+    error, is_wave = window_error(modes, each, present & (factors >= rate[None]), window, noise)
     unsettled_weights = _SAFETY * rate * abs(momentum) ** rate_step.astype(float)
     error += xp.where(chebyshev == 1, unsettled_weights, 0)
 
-    # A GPU decomposes by Jacobi rotations, which lose about two epsilons for each unknown.
-    rotations = modes.coupled * len(modes.eigenvalues)
-
-    def scaled(unit: Any, value: Any, slack: Any) -> Bounded:
-        """A norm also has the rounding of its own sum."""
-        summing = (8 + len(modes.eigenvalues) ** 0.5) * modes.epsilon
-        return Bounded(unit * value, unit * (slack + summing * value))
-
+    scaled, in_x = partial(in_units, modes), _in_x(modes, window[:2])
     return Expectation(
         scaled(modes.gradient_unit, start, rounding.of_first_gradient(start)),
         scaled(modes.x_unit, early, rounding.of_early_steps(early)),
-        scaled(modes.x_unit, path.step_norm(window), late_slack),
+        scaled(modes.x_unit, step_norm(modes, window), late_slack),
         scaled(modes.gradient_unit, end, xp.where(steps > 0, end_slack, xp.inf)),
         Bounded(rate, xp.where(present, nudged, 0).max(axis=0) - rate),
         error,
@@ -161,7 +183,7 @@ def expect(modes: ScaledModes, recurrence: Recurrence, steps: Any, rate_step: An
         is_quadratic=True,
         distance=xp.where(steps > 0, length(surely_left) / rounding.x_norm, 0),
         last_step=length(last_step) / late_slack,
-        mode_error=Bounded(modes.error, 50 * (20 + rotations) * modes.epsilon),
+        mode_error=decomposition_error(modes),
         step_ratio=xp.where(momentum == 0, length(in_x[1]) / length(in_x[0]), xp.nan),
         least_rate=xp.where(present, lowered, 0).max(axis=0),
     )

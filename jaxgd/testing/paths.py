@@ -45,6 +45,15 @@ def length(vectors: Any, basis: Any = None) -> Any:
     return namespace(vectors).sqrt((vectors * vectors).sum(axis=0))
 
 
+def step_norm(modes: ScaledModes, steps: list[Any]) -> Any:
+    """The root mean square of their lengths."""
+    xp = namespace(steps)
+    if modes.to_x is None:
+        squares: Any = sum(step * step for step in steps)
+        return xp.sqrt(squares.sum(axis=0) / len(steps))
+    return xp.sqrt(sum(length(step, modes.to_x) ** 2 for step in steps) / len(steps))
+
+
 class ExactPath:
     """The exact path of each run, mode by mode."""
 
@@ -75,13 +84,6 @@ class ExactPath:
             steps.append(self.start_error * (before * state[1] + (now - before) * state[0]))
             state, before = next_state(self.by_mode, self.eigenvalues, *state), now
         return steps
-
-    def step_norm(self, steps: list[Any]) -> Any:
-        """The root mean square of their lengths."""
-        if self.modes.to_x is None:
-            squares: Any = sum(step * step for step in steps)
-            return self.xp.sqrt(squares.sum(axis=0) / len(steps))
-        return self.xp.sqrt(sum(length(step, self.modes.to_x) ** 2 for step in steps) / len(steps))
 
     def grad_norm(self, gradient: Any) -> Any:
         return length(gradient, self.modes.to_gradient)

@@ -1,6 +1,6 @@
 """What a Dataset or a `Solution` records, as flat arrays with an entry for each run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -8,7 +8,7 @@ import numpy as np
 import xarray as xr
 
 from jaxgd import checks
-from jaxgd.methods.base import Recurrence
+from jaxgd.methods.base import Method, Recurrence
 from jaxgd.methods.optax_bridge import as_method
 from jaxgd.problems.base import Modes, require_problem
 from jaxgd.problems.vector import VectorProblem
@@ -20,13 +20,17 @@ from jaxgd.sweeps.dataset import (
     RECURRENCE_VARIABLES,
     SHAPES_VARIABLE,
 )
+from jaxgd.sweeps.predictions import PERIOD_VARIABLE, SCHEDULE_DIMENSION, SCHEDULE_VARIABLES
 from jaxgd.testing.comparisons import Runs
 from jaxgd.theory.linearization import Linearized, NoRate
+from jaxgd.theory.measurement import WINDOW
+from jaxgd.theory.periods import Coefficients, first_steps
 from jaxgd.theory.roots import namespace
 from jaxgd.theory.spectra import modes_under
 
 _RULES = ("tol", "atol", "max_steps", "fixed_steps")
-_INNER = ("unknown", "mode")
+_INNER = ("unknown", "mode", SCHEDULE_DIMENSION)
+_LONGEST_WALK = 2**14  # steps of a schedule, beyond which a compiled replay is quicker
 
 
 class Quadratics(NamedTuple):
@@ -39,6 +43,19 @@ class Quadratics(NamedTuple):
 
     modes: Modes
     shapes: Any
+    rows: Any
+
+
+class Schedules(NamedTuple):
+    """The schedules of some runs, as tables with an entry for each method along the last axis.
+
+    Attributes:
+        periods: infinite for one that never repeats, and NaN for a method without a schedule.
+        rows: each run's.
+    """
+
+    coefficients: Coefficients
+    periods: Any
     rows: Any
 
 
@@ -57,6 +74,7 @@ class Record(NamedTuple):
     method: Any = None
     recurrence: Recurrence | None = None
     quadratics: Quadratics | None = None
+    schedules: Schedules | None = None
     derived: Any = False
     refusal: str | None = None
 
@@ -96,35 +114,72 @@ def _from_dataset(runs: xr.Dataset, problem: Any, method: Any) -> Record:
         return np.float64(runs.attrs.get(name, np.nan))
 
     columns = {name: column(name) for name in (*MEASURED, "predicted_rate", *_RULES)}
+    if "step_budget" in runs:
+        columns["fixed_steps" if "fixed_steps" in runs.attrs else "max_steps"] = column(
+            "step_budget"
+        )
     by_default = "max_steps" in runs.attrs and not {"tol", "atol", "until"} & set(runs.attrs)
     columns |= {
         "by_default": np.float64(by_default),
         "has_until": np.float64("until" in runs.attrs),
     }
     record = Record(cells, Runs(**columns), problem, method)
-    if not all(name in runs for name in (*RECURRENCE_VARIABLES, *MODE_VARIABLES[:-1], "rate_step")):
+    if not {*MODE_VARIABLES[:-1], "rate_step"} <= set(runs):
         return record
+    if {*RECURRENCE_VARIABLES} <= set(runs):
+        record = record._replace(recurrence=Recurrence._make(map(column, RECURRENCE_VARIABLES)))
+    if {*SCHEDULE_VARIABLES, PERIOD_VARIABLE} <= set(runs):
+        tables, rows = _tables(runs, cells, (*SCHEDULE_VARIABLES, PERIOD_VARIABLE))
+        coefficients = Coefficients(*(tables[name].T for name in SCHEDULE_VARIABLES))
+        record = record._replace(schedules=Schedules(coefficients, tables[PERIOD_VARIABLE], rows))
+    tables, rows = _tables(runs, cells, (*MODE_VARIABLES, SHAPES_VARIABLE))
+    # The first release did not record the modes' error.
+    tables.setdefault(MODE_VARIABLES.error, np.zeros(len(tables[MODE_VARIABLES.epsilon])))
+    modes = Modes._make(tables[name] for name in MODE_VARIABLES)
     return record._replace(
-        recurrence=Recurrence._make(map(column, RECURRENCE_VARIABLES)),
-        quadratics=_quadratics(runs, cells),
+        quadratics=Quadratics(modes, tables.get(SHAPES_VARIABLE), rows),
         derived=column(DERIVED_VARIABLE) == 1,
     )
 
 
-def _quadratics(runs: xr.Dataset, cells: xr.DataArray) -> Quadratics:
-    names = [name for name in (*MODE_VARIABLES, SHAPES_VARIABLE) if name in runs]
+def _tables(
+    runs: xr.Dataset, cells: xr.DataArray, names: Sequence[str]
+) -> tuple[dict[str, np.ndarray], np.ndarray]:
+    """Those of these variables that there are, as tables with the same rows; and each run's row."""
+    names = [name for name in names if name in runs]
     outer = {d: n for d, n in cells.sizes.items() if any(d in runs[name].dims for name in names)}
     count = int(np.prod(list(outer.values())))
 
     def table(name: str) -> np.ndarray:
-        if name not in runs:  # the first release did not record the modes' error
-            return np.zeros(count)
         inner = {dim: runs.sizes[dim] for dim in _INNER if dim in runs[name].dims}
         return runs[name].variable.set_dims(outer | inner).values.reshape(count, *inner.values())
 
     rows = xr.Variable(list(outer), np.arange(count, dtype=np.int32).reshape(list(outer.values())))
-    shapes = table(SHAPES_VARIABLE) if SHAPES_VARIABLE in runs else None
-    return Quadratics(Modes._make(map(table, MODE_VARIABLES)), shapes, per_cell(rows, cells))
+    return {name: table(name) for name in names}, per_cell(rows, cells)
+
+
+def steps_to_know(method: Method, *counts: Any) -> int | None:
+    """How many steps of a schedule speak for runs that got this far; None if that is traced."""
+    if method.repeats_after is not None:
+        return method.repeats_after
+    return None if checks.is_traced(counts) else int(np.nanmax(counts, initial=0)) + WINDOW
+
+
+def _own_schedule(method: Method, solution: Solution) -> Schedules | None:
+    furthest: Any = solution.steps
+    if checks.is_traced(furthest) and solution.options is not None:
+        furthest = solution.options.max_steps
+    count, period = steps_to_know(method, furthest), method.repeats_after or np.inf
+    if count is None or (period == np.inf and count > _LONGEST_WALK):
+        return None
+    # A power of two, so that runs of any length share a few compilations.
+    coefficients = first_steps(method, count if period < np.inf else 1 << count.bit_length())
+    if coefficients is None:
+        return None
+    size = np.size(solution.steps)
+    coefficients = Coefficients(*(column.reshape(len(column), -1) for column in coefficients))
+    methods = coefficients.gain.shape[1]  # more than one if it came out of `vmap`
+    return Schedules(coefficients, np.full(methods, float(period)), np.arange(size) % methods)
 
 
 def _from_solution(solution: Solution, problem: Any, method: Any) -> Record:
@@ -150,17 +205,18 @@ def _from_solution(solution: Solution, problem: Any, method: Any) -> Record:
     problem, method = require_problem(problem), as_method(method)
     if isinstance(problem, VectorProblem) and problem.x0.ndim > 1:
         raise ValueError("problem must be one problem, not a batch; use jaxgd.sweep for many")
-    try:
-        recurrence = method.recurrence() or Linearized(method, problem.start).recurrence
-    except NoRate as refusal:
-        return record._replace(refusal=str(refusal))
+    record = record._replace(method=method)
+    if method.repeats_after != 1:
+        record = record._replace(schedules=_own_schedule(method, solution))
+    else:
+        try:
+            recurrence = method.recurrence() or Linearized(method, problem.start).recurrence
+        except NoRate as refusal:
+            return record._replace(method=None, refusal=str(refusal))
+        recurrence = Recurrence._make(map(column, recurrence))
+        record = record._replace(recurrence=recurrence, derived=method.recurrence() is None)
     modes, shapes = modes_under(problem, method.preconditioner())
+    if modes is None:
+        return record
     modes, shapes = jax.tree.map(lambda a: namespace(a).asarray(a)[None], (modes, shapes))
-    return record._replace(
-        method=method,
-        recurrence=Recurrence._make(map(column, recurrence)),
-        quadratics=None
-        if modes is None
-        else Quadratics(modes, shapes, np.zeros(cells.size, np.int32)),
-        derived=method.recurrence() is None,
-    )
+    return record._replace(quadratics=Quadratics(modes, shapes, np.zeros(cells.size, np.int32)))

@@ -27,10 +27,18 @@ from jaxgd.problems.quadratic import modes_of
 from jaxgd.problems.training import Training
 from jaxgd.status import Status
 from jaxgd.testing.comparisons import SETTLED
-from jaxgd.testing.expectation import NO_THEORY, Bounded, Expectation, nudged_factors
-from jaxgd.testing.records import Record, grid_names, per_cell
+from jaxgd.testing.expectation import (
+    NO_THEORY,
+    SCHEDULE_EPSILON,
+    Bounded,
+    Expectation,
+    nudged_factors,
+    per_step,
+)
+from jaxgd.testing.records import Record, grid_names, per_cell, steps_to_know
 from jaxgd.theory.linearization import Linearized, NoRate
 from jaxgd.theory.measurement import WINDOW, early_sum
+from jaxgd.theory.periods import Coefficients, first_steps, period_factors
 from jaxgd.theory.roots import namespace, roots
 from jaxgd.theory.spectra import eigenpairs
 from jaxgd.theory.stepping import Position, first_position, next_position
@@ -60,6 +68,21 @@ class _ClosedForm(Method):
         return Step(change, (change, oracle.grad, k + 1))
 
 
+class _ScheduledForm(Method):
+    """A `Recurrence` for each step, followed to the letter."""
+
+    law: Coefficients
+
+    def init(self, x: Params, oracle: Oracle) -> Any:
+        return optax.tree.zeros_like(x), jnp.int32(0)
+
+    def step(self, x: Params, state: Any, oracle: Oracle) -> Step:
+        old, k = state
+        gain, momentum, lag = (column[k % len(column)] for column in self.law)
+        buffer = trees.add_scaled(oracle.grad, momentum, old)
+        return Step(trees.add_scaled(trees.scale(lag, old), -gain, buffer), (buffer, k + 1))
+
+
 class _Replay(NamedTuple):
     """A row for the replay and one for each twin, except in `apart`."""
 
@@ -72,7 +95,7 @@ class _Replay(NamedTuple):
 
 
 def _replay_with_twins(
-    problem: Problem, methods: Callable[[Array], Method], steps: Array, first: Array
+    problem: Problem, methods: Callable[[Array], Method], steps: Array, first: Array, period: int
 ) -> _Replay:
     x0, eps = problem.start, trees.epsilon(problem.start)
     shakes = jnp.asarray(eps * _SHAKES, trees.real_dtype(x0))
@@ -101,13 +124,13 @@ def _replay_with_twins(
             trees.where(k < steps, at.x, replay.end),
             trees.where(k < first, at.x, replay.window_start),
             jnp.where(places == k, change[:, None, :], replay.early),
-            jnp.where(places == k - first, change[:, None, :], replay.late),
+            replay.late + jnp.where(places == (k - first) // period, change[:, None, :], 0),
             jnp.where(k < steps, jnp.maximum(replay.apart, apart), replay.apart),
         )
 
     window = jnp.zeros((len(shakes), WINDOW, floor.size), floor.dtype)
     blank = _Replay(trees.cast_like(start, start), start.x, start.x, window, window, shakes[0])
-    return lax.fori_loop(0, jnp.maximum(steps, first + WINDOW), advance, blank)
+    return lax.fori_loop(0, jnp.maximum(steps, first + WINDOW * period), advance, blank)
 
 
 def _flat_gradient(problem: Problem, x: Params) -> Array:
@@ -166,12 +189,14 @@ class _Ending(NamedTuple):
 def _expect(
     problem: Problem,
     methods: Callable[[Array], Method],
-    factors: Callable[[Array], Any],
+    factors: Callable[[Array], Any] | None,
     ending: _Ending,
+    period: int = 1,
 ) -> Expectation:
+    """`factors` is None for a method that has no rate."""
     steps, rate_step, status = ending
     replay, eps = (
-        _replay_with_twins(problem, methods, steps, rate_step),
+        _replay_with_twins(problem, methods, steps, rate_step, period),
         trees.epsilon(problem.start),
     )
     x, last = jax.tree.map(lambda leaf: leaf[0], (replay.window_start, replay.end))
@@ -190,17 +215,20 @@ def _expect(
         grad_norm=end,
         is_telling=100 * end.slack < end.value,
     )
-    if trees.size(x) > MAX_EIGENBASIS_DIM:
+    if factors is None or trees.size(x) > MAX_EIGENBASIS_DIM:
         return found
     rate, rounding = _local_rate(problem, x, methods(jnp.zeros(())).preconditioner(), factors)
-    errors, is_wave = jax.vmap(_rate_error, (0, None))(replay.late, rate)
+    errors, is_wave = jax.vmap(_rate_error, (0, None))(replay.late, rate**period)
     error = jnp.where(together, _SAFETY / 2 * (errors.max() + noise / late.value), jnp.inf)
+    error = error if period == 1 else per_step(error, rate, period)
     # A Hessian speaks only for a run that is on its way in. One that cycles may have the same.
     arrived = (status == Status.CONVERGED.value) | (end.value <= end.slack)
     arrived = together & (arrived | (error < SETTLED * abs(1 - rate)))
     predicted = Bounded(jnp.where(arrived, rate, jnp.nan), jnp.nan_to_num(rounding))
     distance = jnp.where(found.is_telling, _least_distance(problem, last), 0)
-    return found._replace(distance=distance, rate=predicted, rate_error=error, is_wave=is_wave[0])
+    return found._replace(
+        distance=distance, rate=predicted, rate_error=error, is_wave=is_wave[0], period=period
+    )
 
 
 @tracing.jit
@@ -221,6 +249,27 @@ def _replay_recurrence(
         )
 
     return _expect(problem, method, factors, ending)
+
+
+@tracing.jit
+def _replay_schedule(
+    problem: Problem, M: Preconditioner | None, law: Coefficients, repeats: bool, ending: _Ending
+) -> Expectation:
+    """Likewise under a schedule."""
+
+    def method(shake: Array) -> Method:
+        shake *= 1 if repeats else max(1, SCHEDULE_EPSILON / trees.epsilon(problem.start))
+        plain = _ScheduledForm(Coefficients(*(column * (1 + shake) for column in law)))
+        return plain if M is None else preconditioned(plain, M)
+
+    def factors(eigenvalues: Array) -> tuple[Array, Array]:
+        found, nudge = period_factors(law, eigenvalues), 16 * trees.epsilon(problem.start)
+        moved = (period_factors(law, eigenvalues * (1 + side * nudge)) for side in (-1, 1))
+        return found, found + nudge + jnp.maximum(*(abs(other - found) for other in moved))
+
+    if not repeats:
+        return _expect(problem, method, None, ending)
+    return _expect(problem, method, factors, ending, len(law.gain))
 
 
 @tracing.jit
@@ -262,7 +311,21 @@ def _built(name: str, source: Any, cells: xr.DataArray, chosen: Any) -> Iterator
         yield source(**dict(zip(labels, values, strict=True))), group
 
 
+def _law(problem: Problem, method: Method, steps: Any) -> tuple[Recurrence | Coefficients, bool]:
+    """The closed form for runs of so many steps, and whether the method declares it."""
+    if method.repeats_after != 1 and (count := steps_to_know(method, steps)) is not None:
+        count = count if method.repeats_after else 1 << count.bit_length()
+        if (coefficients := first_steps(method, count)) is not None:
+            return coefficients, True
+    declared = method.recurrence()
+    return declared or Linearized(method, problem.start).recurrence, declared is not None
+
+
 def _replay(problem: Problem, method: Method, law: Any, ending: _Ending) -> Expectation:
+    if isinstance(law, Coefficients):
+        law = Coefficients(*(jnp.asarray(c, trees.real_dtype(problem.start)) for c in law))
+        repeats = method.repeats_after is not None
+        return _replay_schedule(problem, method.preconditioner(), law, repeats, ending)
     if checks.is_traced(law):
         law = [jnp.asarray(c, trees.real_dtype(problem.start)) for c in law]
     elif np.isnan(law := list(map(float, law))).any():
@@ -272,13 +335,23 @@ def _replay(problem: Problem, method: Method, law: Any, ending: _Ending) -> Expe
 
 def _lacking(record: Record) -> np.ndarray:
     """The runs that have no closed form."""
-    runs, quadratics = record.runs, record.quadratics
-    if checks.is_traced(runs, quadratics, record.recurrence):
-        return np.arange(record.cells.size if quadratics is None else 0)
+    runs, quadratics, schedules = record.runs, record.quadratics, record.schedules
+    if checks.is_traced(runs, quadratics, record.recurrence, schedules):
+        is_known = quadratics is not None and (record.recurrence or schedules) is not None
+        return np.arange(0 if is_known else record.cells.size)
     lacks = np.isfinite(runs.steps + runs.rate_step)
-    if quadratics is not None and record.recurrence is not None:
-        lacks &= np.isnan(record.recurrence.gain + quadratics.modes.epsilon[quadratics.rows])
+    if quadratics is not None:
+        epsilon = quadratics.modes.epsilon[quadratics.rows]
+        if record.recurrence is not None:
+            lacks &= np.isnan(record.recurrence.gain + epsilon)
+        if schedules is not None:
+            lacks &= np.isnan(schedules.periods[schedules.rows] + epsilon)
     return np.flatnonzero(lacks)
+
+
+def _of_run(law: Any, axes: int, run: int) -> Any:
+    """One run's closed form out of a batch, whose own `axes` come first."""
+    return jax.tree.map(lambda column: column.reshape(*column.shape[:axes], -1)[..., run], law)
 
 
 def _put(column: Any, size: int, values: dict[int, Any]) -> Any:
@@ -313,19 +386,21 @@ def with_replays(record: Record) -> tuple[Record, Expectation]:
         problem = problem.traced()
         for source, chosen in _built("method", record.method, cells, group):
             method = as_method(source)
-            declared = method.recurrence()
+            if not len(chosen):
+                continue
             try:
-                law = declared or Linearized(method, problem.start).recurrence
+                law, is_declared = _law(problem, method, endings[0][np.asarray(chosen)])
             except NoRate as error:
                 refusal = str(error)
                 continue
-            is_one = not any(map(np.ndim, law))  # else it is a batch, with a method for each run
-            if declared and is_one and not problem.is_quadratic and len(chosen):
+            axes = int(isinstance(law, Coefficients))  # any more are a batch, with a method a run
+            is_one = max(map(np.ndim, law)) == axes
+            if is_declared and is_one and not problem.is_quadratic:
                 early |= dict.fromkeys(chosen, _early_step_norm(problem, method))
             for run in chosen:
-                own = law if is_one else [column[run] for column in record.recurrence or ()]
+                own = law if is_one else _of_run(law if axes else record.recurrence, axes, run)
                 found[run] = _replay(problem, method, own, _Ending(*(c[run] for c in endings)))
-                derived[run] = declared is None
+                derived[run] = not is_declared
     if not found:
         return record._replace(refusal=refusal), NO_THEORY
 

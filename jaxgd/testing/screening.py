@@ -11,7 +11,8 @@ from jaxgd.methods.base import Recurrence
 from jaxgd.testing.comparisons import SENTENCES, Comparison, Outcome, Runs, compare
 from jaxgd.testing.expectation import NO_THEORY, Expectation, expect
 from jaxgd.testing.paths import ScaledModes
-from jaxgd.testing.records import Quadratics
+from jaxgd.testing.records import Quadratics, Schedules
+from jaxgd.testing.schedules import expect_scheduled
 from jaxgd.theory.roots import namespace
 
 # In modes times runs. A CPU's call stays in its cache, and NumPy does one sooner than it compiles.
@@ -23,7 +24,7 @@ class Evidence(NamedTuple):
 
     Attributes:
         rows: each run's problem among the `ScaledModes`; None if there are no quadratics.
-        replayed: what to expect of the runs that have no closed form.
+        replayed: what to expect of the runs that have no `recurrence`.
     """
 
     runs: Runs
@@ -82,6 +83,22 @@ def scaled_modes(quadratics: Quadratics | None) -> ScaledModes | None:
     )
 
 
+def with_schedules(
+    table: ScaledModes | None, schedules: Schedules | None, evidence: Evidence
+) -> Evidence:
+    """With what to expect of the runs that follow a schedule on a quadratic."""
+    if table is None or schedules is None:
+        return evidence
+    runs, count = evidence.runs, len(evidence.runs.steps)
+    expected = jax.tree.map(lambda c: np.array(np.broadcast_to(c, count)), evidence.replayed)
+    for chosen, own in expect_scheduled(
+        table, evidence.rows, schedules, runs.steps, runs.rate_step
+    ):
+        for column, values in zip(*map(jax.tree.leaves, (expected, own)), strict=True):
+            column[chosen] = values
+    return evidence._replace(replayed=expected)
+
+
 @np.errstate(all="ignore")
 def _outcome(table: ScaledModes | None, evidence: Evidence) -> Outcome:
     xp, (runs, recurrence, rows, replayed) = namespace(evidence), evidence
@@ -110,7 +127,7 @@ def screen(table: ScaledModes | None, evidence: Evidence, compiles: bool = True)
     """Judge every run. A TPU lacks float64, so there the CPU does it."""
     count, on_gpu = len(evidence.runs.steps), jax.default_backend() == "gpu"
     each = 1 if table is None else len(table.eigenvalues) ** (1 + (table.to_x is not None))
-    compiles &= table is not None and count * each > _CPU_CALL
+    compiles &= table is not None and evidence.recurrence is not None and count * each > _CPU_CALL
     size = max(1, (_ACCELERATOR_CALL if compiles and on_gpu else _CPU_CALL) // each)
     size = min(size, 1 << (count - 1).bit_length())
     if compiles:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxgd.methods.base import Recurrence
+from jaxgd.methods.base import Method
 from jaxgd.methods.optax_bridge import as_method
 from jaxgd.theory.roots import Roots, larger_root, namespace
 
@@ -25,20 +25,21 @@ class Coefficients(NamedTuple):
     momentum: Any
     lag: Any
 
-    @classmethod
-    def of(cls, recurrences: Recurrence) -> Self:
-        """From what `Method.recurrences` gives."""
-        xp = namespace(recurrences)
-        columns = xp.broadcast_arrays(*(xp.asarray(c, float) for c in recurrences[:3]))
-        return cls(*(xp.moveaxis(column, -1, 0) for column in columns))
+
+def first_steps(method: Method, count: int) -> Coefficients | None:
+    """None unless the method declares the closed form of a schedule."""
+    if (recurrences := method.recurrences(count)) is None:
+        return None
+    xp = namespace(recurrences)
+    columns = xp.broadcast_arrays(*(xp.asarray(column, float) for column in recurrences[:3]))
+    return Coefficients(*(xp.moveaxis(column, -1, 0) for column in columns))
 
 
 def one_period(method: Any) -> Coefficients | None:
-    """None unless the method declares the closed form of a schedule that repeats."""
+    """Likewise, of a schedule that repeats."""
     method = as_method(method)
     period = method.repeats_after
-    recurrences = None if period in (None, 1) else method.recurrences(period)
-    return None if recurrences is None else Coefficients.of(recurrences)
+    return None if period is None or period == 1 else first_steps(method, period)
 
 
 class Transition(NamedTuple):

@@ -14,6 +14,7 @@ from jaxgd.methods.optax_bridge import as_method
 from jaxgd.theory.periods import (
     Coefficients,
     Transition,
+    first_steps,
     first_transitions,
     one_period,
     period_factors,
@@ -176,8 +177,7 @@ def _up_to(method: Any, steps: Array) -> Coefficients | None:
     if method.repeats_after is not None or checks.is_traced(steps):
         return None
     count = checks.whole_number("steps", np.max(steps, initial=0), 0, _LONGEST_WALK) + 1
-    recurrences = method.recurrences(count)
-    return None if recurrences is None else Coefficients.of(recurrences)
+    return first_steps(method, count)
 
 
 def forecast_steps(method: Method, eigenvalues: Any, tol: Any, start: Any = None) -> Array:
