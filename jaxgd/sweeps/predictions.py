@@ -65,7 +65,7 @@ def _recurrence(family: Family, like: Params) -> Recurrence | None:
     derived = partial(family.tables, lambda method: _derive(method, like), _METHODS_AT_A_TIME)
     for positions, tree in derived() if derives else family.plain_tables:
         rows = on_host(tree, len(positions))
-        own = rows if derives else _in_float64(rows).recurrence()
+        own: Any = rows if derives else _in_float64(rows).recurrence()
         for column, values in zip(found, own, strict=True):
             column[family.rows(positions)] = values
     return None if np.isnan(found).all() else Recurrence(*found)

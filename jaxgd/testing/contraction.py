@@ -14,7 +14,7 @@ from jaxgd.solver.solution import Solution
 from jaxgd.testing.comparisons import SENTENCES, Comparison
 from jaxgd.testing.failure import Finding, assertion, nothing_checked
 from jaxgd.testing.paths import ScaledModes
-from jaxgd.testing.records import Quadratics, Schedules, as_record, grid_names, per_cell
+from jaxgd.testing.records import Quadratics, Schedules, as_record, cell_name, grid_names, per_cell
 from jaxgd.testing.replay import with_replays
 from jaxgd.testing.screening import (
     Evidence,
@@ -154,9 +154,7 @@ def _judge(facts: tuple[Any, ...], cells: xr.DataArray) -> tuple[Checked, list[F
     lines = [f"{len(failed):,} of {report.checked:,} checked runs do not contract as they should:"]
     for run in failed[np.argsort(-found.miss[failed], kind="stable")[:_CELLS_SHOWN]]:
         name, numbers = first_failure(table, evidence, run)
-        coords = cells[np.unravel_index(run, cells.shape)].coords
-        labels = ", ".join(f"{axis}={_shown(label.item())}" for axis, label in coords.items())
-        lines.append(f"  {labels or f'run {run}'}: {SENTENCES[name].format(**numbers._asdict())}")
+        lines.append(f"  {cell_name(cells, run)}: {SENTENCES[name].format(**numbers._asdict())}")
     return report, [Finding(len(failed) > 0, "\n".join(lines))]
 
 
@@ -188,7 +186,3 @@ def _judge_traced(facts: tuple[Any, ...]) -> tuple[Checked, list[Finding]]:
         Finding((failures > 0) & (kind == index), opening + sentence, numbers)
         for index, sentence in enumerate(SENTENCES.values())
     ]
-
-
-def _shown(label: Any) -> str:
-    return f"{label:.6g}" if isinstance(label, float) else repr(label)

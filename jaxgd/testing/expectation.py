@@ -56,7 +56,7 @@ class Expectation(NamedTuple):
     mode_error: Bounded = UNKNOWN
     least_rate: Any = float("nan")
     step_ratio: Any = float("nan")
-    period: Any = 1
+    period: Any = 1.0
 
 
 NO_THEORY = Expectation(UNKNOWN, UNKNOWN, UNKNOWN, UNKNOWN, UNKNOWN, float("inf"))

@@ -85,9 +85,21 @@ def per_cell(variable: xr.DataArray | xr.Variable, cells: xr.DataArray) -> np.nd
     return variable.set_dims(dict(cells.sizes)).values.ravel()
 
 
-def grid_names(argument: str, fn: Callable[..., Any], cells: xr.DataArray) -> list[str]:
-    """The coordinates that a user's function asks for."""
-    named = checks.parameters(fn)
+def cell_name(cells: xr.DataArray, place: Any) -> str:
+    """The coordinates of the cell at this place among them all."""
+
+    def shown(label: Any) -> str:
+        return f"{label:.6g}" if isinstance(label, float) else repr(label)
+
+    coords = cells[np.unravel_index(place, cells.shape)].coords
+    return ", ".join(f"{n}={shown(label.item())}" for n, label in coords.items()) or f"run {place}"
+
+
+def grid_names(
+    argument: str, fn: Callable[..., Any], cells: xr.DataArray, skip: int = 0
+) -> list[str]:
+    """The coordinates that a user's function asks for, after its first `skip` arguments."""
+    named = dict(list(checks.parameters(fn).items())[skip:])
     names = [name for name, required in named.items() if required or name in cells.coords]
     if missing := [name for name in names if name not in cells.coords]:
         raise ValueError(f"{argument} takes {missing[0]!r}, but the grid has {list(cells.coords)}")

@@ -227,7 +227,11 @@ def _expect(
     predicted = Bounded(jnp.where(arrived, rate, jnp.nan), jnp.nan_to_num(rounding))
     distance = jnp.where(found.is_telling, _least_distance(problem, last), 0)
     return found._replace(
-        distance=distance, rate=predicted, rate_error=error, is_wave=is_wave[0], period=period
+        distance=distance,
+        rate=predicted,
+        rate_error=error,
+        is_wave=is_wave[0],
+        period=float(period),
     )
 
 

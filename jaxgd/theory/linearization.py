@@ -18,6 +18,7 @@ from jaxgd import checks, trees
 from jaxgd.methods.base import Method, Recurrence
 from jaxgd.methods.optax_bridge import as_method
 from jaxgd.preconditioners import Preconditioner, as_preconditioner
+from jaxgd.theory.periods import one_period
 from jaxgd.theory.stepping import ModalQuadratic, Position, first_position, next_position
 from jaxgd.tracing import jaxprs
 from jaxgd.trees import Params
@@ -252,3 +253,18 @@ def recurrence_or_nan(method: Any, like: Params = None) -> Recurrence:
         return declared_recurrence(method) or Linearized(method, like).recurrence
     except NoRate:
         return Recurrence(np.nan, np.nan, np.nan, np.nan)
+
+
+def recurrence_of(method: Any) -> Recurrence:
+    """The method's closed form: as declared, or else derived from its step."""
+    if one_period(method) is not None:
+        raise ValueError("this needs constant coefficients, but the method's are periodic")
+    recurrence = declared_recurrence(method) or Linearized(method).recurrence
+    if declared_recurrence(method) is None and not checks.is_traced(recurrence):
+        if np.isnan(recurrence.gain):
+            raise ValueError(
+                "this method is linear, but not a two-term recurrence in the gradient: "
+                "only predict_rate and mode_factors apply to it"
+            )
+        return Recurrence(*map(float, recurrence))
+    return recurrence

@@ -10,33 +10,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgd import checks
-from jaxgd.methods.base import Method, Recurrence
+from jaxgd.methods.base import Method
 from jaxgd.methods.optax_bridge import as_method
 from jaxgd.methods.schedules import Periodic
 from jaxgd.problems.base import Problem
 from jaxgd.problems.quadratic import ConstantHessian
-from jaxgd.theory.linearization import Linearized, declared_recurrence
+from jaxgd.theory.linearization import Linearized, declared_recurrence, recurrence_of
 from jaxgd.theory.periods import Coefficients, first_transitions, one_period, period_factors
-from jaxgd.theory.roots import namespace, roots
+from jaxgd.theory.roots import namespace, roots, stable_curvature
 from jaxgd.theory.spectra import spectrum
 from jaxgd.trees import Params, Scalar
 
 _EDGE_SAMPLES = 2**12
-
-
-def recurrence_of(method: Any) -> Recurrence:
-    """The method's closed form: as declared, or else derived from its step."""
-    if one_period(method) is not None:
-        raise ValueError("this needs constant coefficients, but the method's are periodic")
-    recurrence = declared_recurrence(method) or Linearized(method).recurrence
-    if declared_recurrence(method) is None and not checks.is_traced(recurrence):
-        if np.isnan(recurrence.gain):
-            raise ValueError(
-                "this method is linear, but not a two-term recurrence in the gradient: "
-                "only predict_rate and mode_factors apply to it"
-            )
-        return Recurrence(*map(float, recurrence))
-    return recurrence
 
 
 def as_eigenvalues(eigenvalues: Any) -> Any:
@@ -143,16 +128,6 @@ def _first_unstable(period: Coefficients) -> Any:
         low, high = curvatures[last], curvatures[last + 1]
         places = xp.linspace(0, 1, _EDGE_SAMPLES)
     return low
-
-
-def stable_curvature(recurrence: Recurrence) -> Any:
-    gain, momentum, lag, _ = recurrence
-    xp = namespace(recurrence)
-    # Stable means 1 − s + p > 0, 1 + s + p > 0 and p < 1.
-    stable = (gain > lag) & (gain > -lag) & (abs(momentum) < 1)
-    edge = 2 * (1 + momentum) / xp.where(stable, gain + lag, 1)
-    edge = xp.minimum(edge, xp.where(lag < 0, (momentum - 1) / xp.where(lag < 0, lag, 1), xp.inf))
-    return xp.where(stable, edge, 0)[()]
 
 
 def max_stable_step(method: Any, L: Scalar) -> Any:

@@ -45,3 +45,13 @@ def larger_root(s: Any, p: Any, discriminant: Any) -> Any:
     real, paired = discriminant > 0, (discriminant <= 0) & (p > 0)
     root = xp.sqrt(xp.where(real, discriminant, xp.where(paired, p, 1)))
     return xp.where(paired, root, xp.where(p == 0, abs(s), (abs(s) + xp.where(real, root, 0)) / 2))
+
+
+def stable_curvature(recurrence: Recurrence) -> Any:
+    gain, momentum, lag, _ = recurrence
+    xp = namespace(recurrence)
+    # Stable means 1 − s + p > 0, 1 + s + p > 0 and p < 1.
+    stable = (gain > lag) & (gain > -lag) & (abs(momentum) < 1)
+    edge = 2 * (1 + momentum) / xp.where(stable, gain + lag, 1)
+    edge = xp.minimum(edge, xp.where(lag < 0, (momentum - 1) / xp.where(lag < 0, lag, 1), xp.inf))
+    return xp.where(stable, edge, 0)[()]

@@ -11,6 +11,7 @@ from jax import Array, lax
 from jaxgd import checks, tracing, trees
 from jaxgd.methods.base import Method, Recurrence
 from jaxgd.methods.optax_bridge import as_method
+from jaxgd.theory.linearization import recurrence_of
 from jaxgd.theory.periods import (
     Coefficients,
     Transition,
@@ -20,7 +21,7 @@ from jaxgd.theory.periods import (
     period_factors,
     repeated,
 )
-from jaxgd.theory.rates import as_eigenvalues, recurrence_of
+from jaxgd.theory.rates import as_eigenvalues
 from jaxgd.theory.roots import namespace, roots
 
 Law: TypeAlias = Recurrence | Coefficients
