@@ -44,7 +44,7 @@ def upstream(graph: Sequence[Sources], nodes: Iterable[int]) -> Sources:
 _PULLS = np.array([0, 0.37, 1.3])  # the trial curvatures, times the first step's size
 _SCALES = np.array([1e-10, 1, 1e10])
 _NONLINEAR = "its step is not linear in the gradient, as with Adam, clipping or a line search"
-_VARYING = "its step changes with a counter or a key, as under a schedule that is not periodic()"
+_VARYING = "its step changes with a counter or a random key, as under any schedule but periodic()"
 _UNEVEN = "its step is not the same linear map for every entry of x and at every scale"
 
 
