@@ -24,6 +24,13 @@ def squares(w, X, y):
     return jnp.mean((X @ w - y) ** 2) / 2
 
 
+def rows_and_key(seed, step, rows, batch_size):
+    """The recipe in the manual."""
+    key = jax.random.key(seed, impl="threefry2x32")
+    for_rows, key = (jax.random.fold_in(jax.random.fold_in(key, i), step) for i in (0, 1))
+    return jax.random.randint(for_rows, (batch_size,), 0, rows, "int32"), key
+
+
 def regression(seed=0, y=NOISY, x0=(0.0, 0, 0)):
     return objective(squares, np.array(x0), args=(X, y), batch_size=8, seed=seed)
 
@@ -174,7 +181,11 @@ def test_the_derivative_of_training_matches_a_finite_difference():
         ({"batch_size": 0}, "batch_size must be a whole number"),
         ({"batch_size": 8, "args": (X, NOISY[:50])}, r"one length, but they have \[50, 103\]"),
         ({"batch_size": 8, "seed": -1}, "seed must be"),
-        ({"batch_size": 8, "has_aux": True}, "use metrics"),
+        ({"replace": False}, "needs batch_size"),
+        ({"batch_size": 8, "batches": [X]}, "cannot go with batch_size"),
+        ({"batches": []}, "batches is empty"),
+        ({"batches": [X[:8], X[:9]]}, "shapes of the first"),
+        ({"batches": [X[:8], X[:7], X[:8]]}, "shapes of the first"),
     ],
 )
 def test_bad_options_are_named(options, message):
@@ -222,14 +233,14 @@ def test_a_key_in_the_state_is_kept_as_its_data():
 @pytest.mark.parametrize(
     ("options", "stop", "judged"),
     [
-        ({}, {"steps": 400}, 128),
-        ({}, {"until": {"value": 1e-9}, "max_steps": 400}, 20_000),
+        ({}, {"steps": 400}, 256),
+        ({}, {"until": {"value": 1e-9}, "max_steps": 1000}, 256),
         ({"evaluation_rows": 4000}, {"steps": 400}, 4000),
         ({"evaluation_rows": 10**9}, {"steps": 400}, 20_000),
         ({}, {"tol": 1e-9, "max_steps": 400}, 20_000),
     ],
 )
-def test_large_data_is_judged_on_a_sample_that_all_seeds_share(options, stop, judged):
+def test_large_data_is_judged_cheaply_on_a_sample_that_all_runs_share(options, stop, judged):
     seen = []
 
     def loss(w, rows):
@@ -237,16 +248,19 @@ def test_large_data_is_judged_on_a_sample_that_all_seeds_share(options, stop, ju
         return jnp.mean((w - rows / 20_000) ** 2)
 
     samples = []
-    for seed in (0, 1):
+    for seed, size in ((0, 16), (1, 40)):
         seen.clear()
-        problem = objective(loss, 0.0, (np.arange(20_000.0),), batch_size=8, seed=seed, **options)
-        run = solve(problem, gd(0.01), **stop)
-        assert len(seen) == 401 * 8 + 2 * judged  # the callback keeps the start's batch alive
-        samples.append(np.array(seen[-judged:]))
+        rows = (np.arange(20_000.0),)
+        run = solve(
+            objective(loss, 0.0, rows, batch_size=size, seed=seed, **options), gd(0.01), **stop
+        )
+        if judged == 256:
+            assert len(seen) <= 1.25 * size * int(run.steps)
+        samples.append(np.sort(seen[-judged:]))
         assert run.value == pytest.approx(np.mean((run.x - samples[-1] / 20_000) ** 2))
     assert_array_equal(*samples)
     assert len(set(samples[0])) == judged
-    assert samples[0].mean() == pytest.approx(10_000, rel=0.02)
+    assert samples[0].mean() == pytest.approx(10_000, rel=0.001)
 
 
 @pytest.mark.promotes("optax")
@@ -261,8 +275,7 @@ def test_a_wild_batch_that_the_run_survives_changes_no_path(monkeypatch):
     runs = sweep(problem, method, {"size": [0.01, 0.1]}, steps=300, keep_params=True)
     w, wild = np.zeros(2), 0
     for step in range(300):
-        key = jax.random.fold_in(jax.random.fold_in(jax.random.key(0), 0), step)
-        rows = np.roll(y, 7)[jax.random.randint(key, (10,), 0, 1000, jnp.int32)]
+        rows = np.roll(y, 7)[rows_and_key(0, step, 1000, 10)[0]]
         w, wild = w - [0.01, 0.1] * np.clip(2 * (w - rows.mean()), -1, 1), wild + (rows.max() > 1)
     assert wild > 0
     assert (runs.status == Status.COMPLETED).all()

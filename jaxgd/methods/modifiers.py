@@ -221,7 +221,7 @@ class Preconditioned(_Modifier):
             pending = jnp.asarray(False)
         apply = partial(self.M.apply, fitted)
         scaled = dataclasses.replace(
-            oracle, grad=apply(oracle.grad), unconditioned_grad=oracle.grad, precondition=apply
+            oracle, grad=apply(oracle.grad), unconditioned_grad=oracle.true_grad, precondition=apply
         )
         step = self.method.step(x, inner, scaled)
         return step._replace(state=PreconditionedState(fitted, pending, step.state))
@@ -258,7 +258,9 @@ class Averaged(_Modifier):
         iterate, count = state.iterate, optax.safe_increment(state.steps)
         value, grad = oracle.function.evaluate(iterate)
         step = self.method.step(
-            iterate, state.method, dataclasses.replace(oracle, grad=grad, known_value=value)
+            iterate,
+            state.method,
+            dataclasses.replace(oracle, grad=grad, known_value=value, unconditioned_grad=None),
         )
         share = 1 / count.astype(trees.real_dtype(x))
         return Step(

@@ -1,7 +1,9 @@
 """Methods as optax transformations, and the reverse."""
 
+import contextlib
 import inspect
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import equinox as eqx
@@ -9,9 +11,11 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
+from optax import contrib
 
 from jaxgd import trees
 from jaxgd.methods.base import Method, Step, Trials
+from jaxgd.methods.optax_states import WithSlowWeights, find
 from jaxgd.oracle import Function, Oracle
 from jaxgd.trees import Params
 
@@ -92,7 +96,11 @@ def to_optax(method: Method) -> optax.GradientTransformationExtraArgs:
             if params is None:
                 raise ValueError("value_fn needs the parameters: call update(grads, state, params)")
             function = _ValueFn(value_fn, params, extra)
-        step = method.step(_floats(x), state, Oracle(grad, value, function))
+        # Earlier links of a chain may have changed the updates, and a search needs the slope.
+        plain = None if extra.get("grad") is updates else _floats(extra.get("grad"))
+        plain = plain if jax.tree.structure(plain) == jax.tree.structure(grad) else None
+        oracle = Oracle(grad, value, function, unconditioned_grad=plain)
+        step = method.step(_floats(x), state, oracle)
         if step.point is not None and params is None:
             raise ValueError("this method needs the parameters: call update(grads, state, params)")
         increment = step.increment if step.point is None else step.applied_to(_floats(x))[1]
@@ -102,26 +110,72 @@ def to_optax(method: Method) -> optax.GradientTransformationExtraArgs:
 
 
 class FromOptax(Method):
-    """Any optax transformation, run as a method."""
+    """Any optax transformation, run as a method.
+
+    Attributes:
+        named: the extra arguments of its `update`; None if that takes any.
+    """
 
     init_fn: Callable[..., Any] = eqx.field(converter=trees.as_pytree)
     update_fn: Callable[..., Any] = eqx.field(converter=trees.as_pytree)
+    named: tuple[str, ...] | None = eqx.field(default=None, static=True)
 
     def init(self, x: Params, oracle: Oracle) -> Any:
-        return self.init_fn(x)
+        if isinstance(x, optax.LookaheadParams):
+            raise TypeError("x0 must be the plain parameters: the run keeps the slow ones itself")
+        with _without_warning("has no attribute `fast`"):
+            state = self.init_fn(x)
+        if find(state, contrib.DifferentiallyPrivateAggregateState):
+            raise ValueError(
+                "differentially private aggregation needs the gradient of each example, and a run "
+                "has only that of the mean loss; use it in a loop of your own"
+            )
+        return WithSlowWeights(state, x) if find(state, optax.LookaheadState) else state
 
     def step(self, x: Params, state: Any, oracle: Oracle) -> Step:
-        extra = {"value": oracle.value, "grad": oracle.grad, "value_fn": oracle.function.value}
+        calls = []
+
+        def grad_fn(params: Params, _: Any = None) -> Params:
+            calls.append(params)
+            return oracle.function.evaluate(params).grad
+
+        loss = oracle.function.value
+        offered = {"value": oracle.value, "grad": oracle.true_grad, "value_fn": loss}
+        offered |= {"obj_fn": loss, "grad_fn": grad_fn}
+        extra = {name: offered[name] for name in self._extra_names(state) if name in offered}
+        if isinstance(state, WithSlowWeights):
+            both = optax.LookaheadParams(x, state.slow)
+            (increment, slow), after = self.update_fn(oracle.grad, state.state, both, **extra)
+            return Step(increment, WithSlowWeights(after, optax.apply_updates(state.slow, slow)))
         increment, state = self.update_fn(oracle.grad, state, x, **extra)
-        return Step(increment, state, trials=_line_search_trials(state))
+        trials = Trials(len(calls), len(calls)) if calls else _line_search_trials(state)
+        return Step(increment, state, trials=trials)
+
+    def _extra_names(self, state: Any) -> tuple[str, ...]:
+        """SAM and the line searches refuse the extra arguments that they do not use."""
+        if self.named is not None:
+            return self.named
+        if find(state, contrib.SAMState):
+            return ("grad_fn",)
+        needs_hessian = find(state, contrib.SophiaState, contrib.HutchinsonState)
+        return ("value", "grad", "value_fn", *["obj_fn"] * bool(needs_hessian))
+
+
+@contextlib.contextmanager
+def _without_warning(text: str) -> Iterator[None]:
+    def is_wanted(record: logging.LogRecord) -> bool:
+        return text not in str(record.msg)
+
+    logger = logging.getLogger("absl")
+    logger.addFilter(is_wanted)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_wanted)
 
 
 def _line_search_trials(state: Any) -> Trials | None:
     """What the last update spent in optax's line searches, by their own count; None with none."""
-
-    def is_search(node: Any) -> bool:
-        kinds = optax.ScaleByZoomLinesearchState, optax.ScaleByBacktrackingLinesearchState
-        return isinstance(node, kinds)
 
     def trials(search: Any) -> Trials:
         values = jnp.asarray(search.info.num_linesearch_steps, jnp.int32)
@@ -129,7 +183,8 @@ def _line_search_trials(state: Any) -> Trials | None:
             return Trials(values, values)
         return Trials(values, int(search.grad is not None))
 
-    spent = [trials(node) for node in jax.tree.leaves(state, is_leaf=is_search) if is_search(node)]
+    kinds = optax.ScaleByZoomLinesearchState, optax.ScaleByBacktrackingLinesearchState
+    spent = [trials(search) for search in find(state, *kinds)]
     return jax.tree.map(lambda *counts: sum(counts), *spent) if spent else None
 
 
@@ -149,4 +204,7 @@ def as_method(method: Any) -> Method:
         method = optax.GradientTransformationExtraArgs(method.init, method.update)
     if isinstance(method, Method):
         return method
-    return FromOptax(*optax.with_extra_args_support(method))
+    init, update = optax.with_extra_args_support(method)
+    declared = inspect.signature(update).parameters.values()
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in declared)
+    return FromOptax(init, update, None if takes_any else tuple(p.name for p in declared)[3:])

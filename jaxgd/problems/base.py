@@ -5,10 +5,12 @@ from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, Self
 
 import equinox as eqx
+import optax
 from jax import Array
 
+from jaxgd import trees
 from jaxgd.krylov import Correction
-from jaxgd.oracle import Function
+from jaxgd.oracle import Evaluation, Function
 from jaxgd.trees import Params
 
 MAX_EIGENBASIS_DIM = 2048
@@ -57,11 +59,12 @@ class Problem(Function):
 
     Attributes:
         x0: the start.
-        minimiser: the solution, where it is known; the "distance" metric needs it.
+        minimiser: the solution, where it is known; the metrics "distance" and "gap" need it.
         rotation: of a problem in an eigenbasis, the way back to the unknowns that the default
             test judges one by one.
         start_given: false if x0 is only a default, which a method may replace.
         may_lack_minimiser: a small gradient proves nothing until `attainment` agrees.
+        takes_minimiser: `minimiser` is the user's word, and so allows for any restriction.
     """
 
     x0: Params
@@ -70,6 +73,7 @@ class Problem(Function):
     start_given: bool = eqx.field(default=True, kw_only=True, static=True)
 
     may_lack_minimiser: ClassVar[bool] = False
+    takes_minimiser: ClassVar[bool] = False
 
     @property
     def is_convex(self) -> bool:
@@ -100,6 +104,9 @@ class Problem(Function):
         """What the function returns beside its value, if anything."""
         return None
 
+    def evaluate_with_aux(self, x: Params) -> tuple[Evaluation, Any]:
+        return self.evaluate(x), None
+
     @property
     def changes_units(self) -> bool:
         """Whether `reported` does anything."""
@@ -123,8 +130,18 @@ class Problem(Function):
         """The function that this step sees."""
         return self
 
-    def sampled_for(self, steps: Any) -> Self:
-        """The problem as a run of so many steps is judged on it."""
+    @property
+    def batch_size(self) -> int | None:
+        """The rows that a step sees, if it sees only some."""
+        return None
+
+    @property
+    def source(self) -> Any:
+        """The `batches.Source` from which the host must feed a run, if any."""
+        return None
+
+    def sampled(self) -> Self:
+        """The problem as a run is judged on it: on a sample, if it has much data."""
         return self
 
     def traced(self, x: Params = None) -> "Problem":
@@ -142,9 +159,18 @@ class Problem(Function):
         """The same problem with `minimiser` filled in."""
         if self.minimiser is None:
             raise ValueError(
-                'the "distance" metric needs a known solution: pass minimiser= to jaxgd.objective'
+                'the metrics "distance" and "gap" need a known solution: pass minimiser= to '
+                "jaxgd.objective"
             )
         return self
+
+    def gap(self, x: Params) -> Array:
+        """f(x) − f(x*). On a quadratic it is ½eᵀHe for the error e, where nothing cancels."""
+        best = self.params(self.minimiser)
+        if not self.is_quadratic:
+            return self.value(x) - self.value(best)
+        error = optax.tree.sub(x, best)
+        return trees.dot(error, self.hvp(x, error)) / 2
 
     @property
     def is_diagonal(self) -> bool:

@@ -16,6 +16,7 @@ from jaxgd.problems import centring, data
 from jaxgd.problems.base import MAX_EIGENBASIS_DIM
 from jaxgd.problems.centring import Centred
 from jaxgd.problems.matrices import Dense, Diagonal
+from jaxgd.problems.minibatch_regression import MinibatchRegression
 from jaxgd.problems.pseudoinverse import Noise, Pseudoinverse, pseudoinverse
 from jaxgd.problems.quadratic import ROUNDING, ConstantHessian, Diagonalised
 from jaxgd.problems.vector import start_vector
@@ -43,6 +44,12 @@ class LeastSquares(ConstantHessian):
         if self.ridge is None:
             return Evaluation(value, grad)
         return Evaluation(value + jnp.sum(self.ridge * x * x) / 2, grad + self.ridge * x)
+
+    @staticmethod
+    def row_losses(predictions: Array, targets: Array) -> tuple[Array, Array]:
+        """Each row's loss, and its slope in the prediction."""
+        residuals = predictions - targets
+        return residuals**2 / 2, residuals
 
     def hvp(self, x: Array, v: Array) -> Array:
         product = self.matrix.transposed_times(self.matrix.times(v))
@@ -124,8 +131,16 @@ def ridge_weights(l2: Scalar, dim: int, dtype: np.dtype, intercept: bool) -> Arr
 
 
 def least_squares(
-    X: Any, y: Any, l2: Scalar = 0, intercept: bool = False, *, x0: Any = None
-) -> LeastSquares:
+    X: Any,
+    y: Any,
+    l2: Scalar = 0,
+    intercept: bool = False,
+    *,
+    x0: Any = None,
+    batch_size: int | None = None,
+    replace: bool = True,
+    seed: int = 0,
+) -> Any:
     """The problem ‖Xw − y‖²/2N + l2‖w‖²/2, for N rows.
 
     Tall dense data is reduced to d × d by QR, once, so a step costs the same for any N.
@@ -137,6 +152,7 @@ def least_squares(
         l2: the ridge penalty.
         intercept: adds a last entry to w, which is not penalised.
         x0: zero by default.
+        batch_size: each step sees this many rows. `replace` and `seed` are those of `objective`.
 
     >>> import jaxgd
     >>> print(f"{jaxgd.least_squares([[1], [2]], [1, 4])([1.0]):.3f}")
@@ -148,6 +164,7 @@ def least_squares(
     given_y = data.real_vector("y", y, rows, data.given_dtype(y, dtype), finite=False)
     y = data.real_vector("y", given_y, rows, dtype)
     floor, ones, reducible = 0.0, None, dim < rows and dim <= MAX_EIGENBASIS_DIM
+    each_row, each_target = X, y
     centred: Centred | None
     if isinstance(X, np.ndarray) and isinstance(y, np.ndarray) and reducible:
         centred = centring.reduced(given, given_y)
@@ -158,7 +175,7 @@ def least_squares(
         is_plain = centring.is_well_scaled(given) and not centring.has_offset(given_y)
         centred = None if is_plain else centring.centred(given, dtype, given_y)
         X, y = (data.with_ones(X) if intercept else X) / rows**0.5, y / rows**0.5
-    return LeastSquares(
+    problem = LeastSquares(
         matrix=data.on_device(X.astype(dtype)),
         x0=start_vector("x0", x0, dim, dtype),
         target=data.own_copy(y.astype(dtype)),
@@ -170,6 +187,11 @@ def least_squares(
         intercept=bool(intercept),
         ones=None if ones is None else jnp.asarray(ones.astype(dtype)),
     )
+    if batch_size is None:
+        return problem
+    each_row = data.with_ones(each_row) if intercept else each_row
+    targets = data.own_copy(each_target)
+    return MinibatchRegression.of(problem, each_row, targets, batch_size, seed, replace)
 
 
 def linear_system(A: Any, b: Any, *, x0: Any = None) -> LeastSquares:

@@ -15,6 +15,8 @@ from jaxgd.oracle import Evaluation
 from jaxgd.problems import centring, data
 from jaxgd.problems.base import Attainment
 from jaxgd.problems.least_squares import features, ridge_weights
+from jaxgd.problems.matrices import Dense
+from jaxgd.problems.minibatch_regression import MinibatchRegression
 from jaxgd.problems.vector import VectorProblem, start_vector
 from jaxgd.trees import Scalar, matmul
 
@@ -30,11 +32,16 @@ class Logistic(VectorProblem):
     def margins(self, x: Array) -> Array:
         return self.signs * self.matrix.times(x)
 
+    @staticmethod
+    def row_losses(predictions: Array, signs: Array) -> tuple[Array, Array]:
+        """Each row's loss, and its slope in the prediction."""
+        margins = signs * predictions
+        return jax.nn.softplus(-margins), -signs * jax.nn.sigmoid(-margins)
+
     def evaluate(self, x: Array) -> Evaluation:
-        margins = self.margins(x)
-        loss = jnp.mean(jax.nn.softplus(-margins)) + jnp.sum(self.ridge * x * x) / 2
-        slopes = -self.signs * jax.nn.sigmoid(-margins) / len(margins)
-        return Evaluation(loss, self.matrix.transposed_times(slopes) + self.ridge * x)
+        losses, slopes = self.row_losses(self.matrix.times(x), self.signs)
+        grad = self.matrix.transposed_times(slopes / len(slopes)) + self.ridge * x
+        return Evaluation(jnp.mean(losses) + jnp.sum(self.ridge * x * x) / 2, grad)
 
     def _weights(self, x: Array) -> Array:
         margins = self.margins(x)
@@ -104,8 +111,16 @@ def _signs(y: Any, rows: int, dtype: np.dtype) -> Array:
 
 
 def logistic(
-    X: Any, y: Any, l2: Scalar = 0, intercept: bool = False, *, x0: Any = None
-) -> Logistic:
+    X: Any,
+    y: Any,
+    l2: Scalar = 0,
+    intercept: bool = False,
+    *,
+    x0: Any = None,
+    batch_size: int | None = None,
+    replace: bool = True,
+    seed: int = 0,
+) -> Any:
     """The mean cross-entropy of a linear classifier, plus l2‖w‖²/2. It is stable at any margin.
 
     Without a penalty, data that a plane separates has no minimiser. A run then never converges,
@@ -117,6 +132,7 @@ def logistic(
         l2: the ridge penalty.
         intercept: adds a last entry to w, which is not penalised.
         x0: zero by default.
+        batch_size: each step sees this many rows. `replace` and `seed` are those of `objective`.
 
     >>> import jaxgd
     >>> problem = jaxgd.logistic([[1], [1], [1], [1]], ["yes", "yes", "yes", "no"])
@@ -127,7 +143,7 @@ def logistic(
     given, X = features(data.dense_if_faster(X), dtype)
     X = data.with_ones(X) if intercept else X
     rows, dim = X.shape
-    return Logistic(
+    problem = Logistic(
         x0=start_vector("x0", x0, dim, dtype),
         matrix=data.on_device(X),
         signs=_signs(y, rows, dtype),
@@ -136,3 +152,7 @@ def logistic(
         start_given=x0 is not None,
         intercept=bool(intercept),
     )
+    if batch_size is None:
+        return problem
+    X = problem.matrix.values if isinstance(problem.matrix, Dense) else X
+    return MinibatchRegression.of(problem, X, problem.signs, batch_size, seed, replace)

@@ -1,6 +1,7 @@
 """The problem that a user's function makes."""
 
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -8,6 +9,7 @@ import numpy as np
 
 from jaxgd import checks, trees
 from jaxgd.problems.base import Problem
+from jaxgd.problems.batches import Batches, Drawn, Rows, Window, has_rows
 from jaxgd.problems.pytree import Objective, as_point, as_start
 from jaxgd.problems.training import Training, as_seed
 from jaxgd.trees import Params
@@ -21,6 +23,8 @@ def objective(
     has_aux: bool = False,
     minimiser: Params = None,
     batch_size: int | None = None,
+    replace: bool = True,
+    batches: Callable[..., Any] | Iterable[Any] | None = None,
     takes_key: bool = False,
     state: Any = None,
     seed: int = 0,
@@ -33,17 +37,21 @@ def objective(
         x0: any pytree. Its real and complex leaves are optimised and the others are carried
             along, unless it has only integers, which become floats. A list of numbers is a vector.
             In an Equinox module, Python floats beside arrays are settings, and are carried too.
+            In an NNX module, only the `Param`s are optimised.
         args: data for `fn`. It is traced, so new data of the same shape compiles nothing.
         has_aux: `fn` returns `(value, aux)`, and a `Solution` holds the last `aux`.
-        minimiser: the solution, if known, for the "distance" metric.
-        batch_size: each step sees this many rows of every array in `args`, drawn with
-            replacement. `fn` must be a mean over rows.
+        minimiser: the solution, if known, for the metrics "distance" and "gap".
+        batch_size: each step sees this many rows of every array in `args`. `fn` must be a mean
+            over rows.
+        replace: the rows are drawn with replacement. If false, each epoch is a new shuffle.
+        batches: your own, in place of `batch_size`: a pure function `(step, key) -> batch`, or
+            a re-iterable of batches on the host. The loss is then `fn(x, *batch, *args)`.
         takes_key: `fn` is also passed `key=`, a new one at each step.
         state: what a model carries along without its being optimised, such as the statistics of
-            batch norm. `fn` is also passed `state=`, and returns `(value, next_state)`.
+            batch norm. `fn` is also passed `state=`, and returns `(value, next_state)`, or with
+            `has_aux`, `(value, (next_state, aux))`.
         seed: with the number of the step, it alone decides the rows and the key.
-        evaluation_rows: on how many rows a run on minibatches is judged. By default, on as many
-            as cost little beside its steps.
+        evaluation_rows: on how many rows a run on minibatches is judged; 256 by default.
 
     >>> import jaxgd
     >>> problem = jaxgd.objective(lambda p, t: (p["w"] - t) ** 2, {"w": 0.0}, args=(3.0,))
@@ -52,18 +60,47 @@ def objective(
     """
     minimiser = None if minimiser is None else as_point(minimiser)
     parts = checked_parts("fn", fn, x0, args)
-    if batch_size is None and not takes_key and state is None:
-        return Objective(*parts, has_aux=bool(has_aux), minimiser=minimiser)
-    if has_aux:
-        raise ValueError("has_aux cannot go with batch_size, takes_key or state: use metrics")
-    if batch_size is not None:
-        if checks.is_traced(batch_size):
-            raise TypeError("batch_size sets a shape: in a grid, write it as integers")
-        batch_size = checks.whole_number("batch_size", batch_size, 1)
     if evaluation_rows is not None:
         evaluation_rows = checks.size("evaluation_rows", evaluation_rows)
-    options = batch_size, bool(takes_key), evaluation_rows
-    return Training(*parts, as_seed(seed), state, *options, minimiser=minimiser)
+    if batch_size is None and not replace:
+        raise ValueError("replace=False draws the rows in epochs, so it needs batch_size")
+    if batches is not None and batch_size is not None:
+        raise ValueError("batches have their own size, so they cannot go with batch_size")
+    if batches is not None:
+        drawn = _own_batches(batches, seed, evaluation_rows)
+    elif batch_size is not None:
+        drawn = _rows(parts[2], batch_size, replace)
+    elif takes_key or state is not None:
+        drawn = Batches()
+    else:
+        return Objective(*parts, has_aux=bool(has_aux), minimiser=minimiser)
+    options = as_seed(seed), drawn, state, bool(takes_key), evaluation_rows
+    return Training(*parts, *options, has_aux=bool(has_aux), minimiser=minimiser)
+
+
+def _rows(args: tuple[Any, ...], batch_size: int, replace: bool) -> Rows:
+    lengths = sorted({len(leaf) for leaf in jax.tree.leaves(args) if has_rows(leaf)})
+    if len(lengths) != 1:
+        raise ValueError(
+            "batch_size cuts every array in args along its first axis, so they need one "
+            f"length, but they have {lengths or 'none'}; close over those that are not data"
+        )
+    rows = Rows.of(batch_size, lengths[0], replace)
+    if rows.size > rows.total:
+        raise ValueError(f"batch_size is {rows.size}, but args has {rows.total} rows")
+    return rows
+
+
+def _own_batches(source: Any, seed: Any, evaluation_rows: int | None) -> Batches:
+    if isinstance(source, Iterable):
+        # A loader may shuffle by the seed. This has a sweep build it from a plain number.
+        operator.index(seed if checks.is_traced(seed) else 0)
+        return Window.of(source, evaluation_rows)
+    if not callable(source):
+        raise TypeError(
+            f"batches must be a function (step, key) -> batch, or a re-iterable, not {source!r}"
+        )
+    return Drawn.of(source, evaluation_rows)
 
 
 def checked_parts(name: str, fn: Any, x0: Params, args: Any) -> tuple[Params, Any, tuple[Any, ...]]:

@@ -2,8 +2,9 @@
 
 import dataclasses
 import numbers
+import sys
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import equinox as eqx
 import jax
@@ -23,6 +24,8 @@ class Objective(Problem):
     fn: Callable[..., Array]
     args: tuple[Any, ...]
     has_aux: bool = eqx.field(default=False, kw_only=True, static=True)
+
+    takes_minimiser: ClassVar[bool] = True
 
     def auxiliary(self, params: Params) -> Any:
         return self.value_and_aux(params)[1] if self.has_aux else None
@@ -48,11 +51,11 @@ class Objective(Problem):
         return Evaluation(value, optax.tree.conj(grad)), aux
 
     def params(self, x: Params) -> Params:
-        return eqx.filter(as_point(x), eqx.is_inexact_array)
+        return eqx.filter(x := as_point(x), _optimised(x))
 
     @property
     def start(self) -> Params:
-        return eqx.filter(self.x0, eqx.is_inexact_array)
+        return eqx.filter(self.x0, _optimised(self.x0))
 
     def restore(self, params: Params) -> Params:
         whole = eqx.combine(params, self.x0)
@@ -80,7 +83,7 @@ class Objective(Problem):
     @property
     def carried(self) -> Params:
         """The parts of `x0` that are not optimised."""
-        return eqx.filter(self.x0, eqx.is_inexact_array, inverse=True)
+        return eqx.filter(self.x0, _optimised(self.x0), inverse=True)
 
     def _with_loss(self, fn: Callable[..., Any], data: list[Any], **changes: Any) -> Self:
         minimiser = None if self.minimiser is None else self.params(self.minimiser)
@@ -89,6 +92,21 @@ class Objective(Problem):
 
     def starting_at(self, x0: Params) -> Self:
         return super().starting_at(as_start(x0))
+
+
+def _optimised(x: Params) -> Any:
+    """A filter for the real and complex leaves, less those in NNX variables that are no `Param`."""
+    nnx = sys.modules.get("flax.nnx")  # if it has not been imported, x holds none
+    if nnx is None:
+        return eqx.is_inexact_array
+
+    def is_statistic(node: Any) -> bool:
+        return isinstance(node, nnx.Variable) and not isinstance(node, nnx.Param)
+
+    def marked(node: Any) -> Any:
+        return jax.tree.map(lambda v: not is_statistic(node) and eqx.is_inexact_array(v), node)
+
+    return jax.tree.map(marked, x, is_leaf=is_statistic)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,8 +10,9 @@ from jaxgd import trees
 from jaxgd.problems.least_squares import LeastSquares
 from jaxgd.problems.logistic import Logistic
 from jaxgd.problems.matrices import Dense, Rescaled, Units
+from jaxgd.problems.minibatch_regression import MinibatchRegression
 
-P = TypeVar("P", LeastSquares, Logistic)
+P = TypeVar("P", LeastSquares, Logistic, MinibatchRegression)
 
 
 def standardize(problem: P) -> P:
@@ -27,6 +28,9 @@ def standardize(problem: P) -> P:
     >>> print(jaxgd.solve(jaxgd.standardize(problem), jaxgd.gd(1), steps=1).x.round(3))
     [0.002 1.   ]
     """
+    if isinstance(problem, MinibatchRegression):
+        is_done = problem.changes_units
+        return problem if is_done else problem.in_units_of(standardize(problem.full_batch))
     if not isinstance(problem, LeastSquares | Logistic):
         raise TypeError(
             f"problem must come from least_squares or logistic, not {type(problem).__name__}"

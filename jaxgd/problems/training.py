@@ -1,9 +1,10 @@
 """A loss that changes from step to step: with minibatches, random keys or a model's state."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import equinox as eqx
 import jax
@@ -13,22 +14,22 @@ from jax import Array, lax
 
 from jaxgd import checks, tracing, trees
 from jaxgd.oracle import Evaluation
+from jaxgd.problems.base import Problem
+from jaxgd.problems.batches import (
+    SAMPLE_KEYS,
+    STEP_KEYS,
+    Args,
+    Batches,
+    Rows,
+    Source,
+    Window,
+    key_for,
+    rows_of,
+)
 from jaxgd.problems.pytree import Objective
 from jaxgd.trees import Params
 
-_ROWS, _STEP_KEYS, _PASS_KEYS = range(3)  # independent streams of random numbers
-_FEW_ROWS = 256  # so many are judged whole
-_LEAST_ROWS = 128  # in a sample
-_SAMPLE_ROWS, _SAMPLE_BATCHES = 1024, 32  # a default sample holds at most the larger of these
-_GOLDEN = (5**0.5 - 1) / 2  # its multiples spread evenly, and fall in with no period of the data
-
-
-def _has_rows(leaf: Any) -> bool:
-    return eqx.is_array(leaf) and leaf.ndim > 0
-
-
-def _rows_of(args: Any) -> int:
-    return next((len(leaf) for leaf in jax.tree.leaves(args) if _has_rows(leaf)), 0)
+_GLIMPSE_ROWS = 32
 
 
 class _TracedLoss(eqx.Module):
@@ -38,54 +39,50 @@ class _TracedLoss(eqx.Module):
     carried: list[Any]  # the arrays in x that are not optimised
 
     def __call__(self, x: Params, *data: Any, **given: Any) -> Any:
-        return self.by_rows[_rows_of(data)](x, self.carried, data, given)
+        return self.by_rows[rows_of(data)](x, self.carried, data, given)
 
 
-class Sample(eqx.Module):
-    """The rows on which a run is judged: the first `count` batches of `rows`."""
+class Extent(NamedTuple):
+    """How many of the sample's batches a run is judged on, and the most that any in its tile is."""
 
-    rows: Any
-    count: Any
+    own: Array
+    longest: Array
 
 
 class Training(Objective):
-    """See `objective`. As a function it is the mean over `sample`, under fixed keys.
+    """See `objective`. As a function it is the mean over the sample, under fixed keys.
 
     Attributes:
-        sample: None for all the data.
+        skips_bad_batches: that mean leaves out the batches on which the loss is not finite.
     """
 
     seed: Array
-    state: Any
-    batch_size: int | None = eqx.field(static=True)
-    takes_key: bool = eqx.field(static=True)
-    evaluation_rows: int | None = eqx.field(static=True)
-    sample: Sample | None = None
-
-    def __check_init__(self) -> None:
-        lengths = sorted({len(leaf) for leaf in jax.tree.leaves(self.args) if _has_rows(leaf)})
-        if self.batch_size is not None and len(lengths) != 1:
-            raise ValueError(
-                "batch_size cuts every array in args along its first axis, so they need one "
-                f"length, but they have {lengths or 'none'}; close over those that are not data"
-            )
-        if self.batch_size is not None and self.batch_size > lengths[0]:
-            raise ValueError(f"batch_size is {self.batch_size}, but args has {lengths[0]} rows")
+    batches: Batches
+    state: Any = None
+    takes_key: bool = eqx.field(default=False, static=True)
+    evaluation_rows: int | None = eqx.field(default=None, static=True)
+    skips_bad_batches: bool = eqx.field(default=False, static=True)
 
     @property
-    def rows(self) -> int:
-        return _rows_of(self.args)
+    def batch_size(self) -> int | None:
+        return self.batches.size
 
     @property
-    def batches(self) -> Any:
-        """How many batches one evaluation takes."""
-        if self.sample is not None:
-            return self.sample.count
-        return 1 if self.batch_size is None else self.rows // self.batch_size
+    def evaluation_cost(self) -> int:
+        """That of the mean over the sample, in steps."""
+        return self.batches.count
+
+    @property
+    def glimpse(self) -> int:
+        """How many of the sample's batches are enough to show the size of a gradient."""
+        count = self.batches.count
+        if self.batches.is_whole:
+            return count
+        return min(count, max(2, math.ceil(_GLIMPSE_ROWS / (self.batch_size or _GLIMPSE_ROWS))))
 
     @property
     def is_deterministic(self) -> bool:
-        return not self.takes_key
+        return not self.takes_key and (self.batches.is_whole or isinstance(self.batches, Rows))
 
     @property
     def model_state(self) -> Any:
@@ -94,108 +91,111 @@ class Training(Objective):
     def with_state(self, state: Any) -> Self:
         return dataclasses.replace(self, state=state)
 
-    def sampled_for(self, steps: Any) -> Self:
-        """With a sample on which judging a run's start and end costs little beside its steps."""
-        size = self.batch_size
-        if size is None:
-            return self
-        if self.evaluation_rows is not None:
-            count = most = max(2, math.ceil(self.evaluation_rows / size))
-            whole = most * size >= self.rows
-        else:
-            most = max(_SAMPLE_BATCHES, _SAMPLE_ROWS // size)
-            steps = 16 * most if checks.is_traced(steps) else int(steps)
-            count = min(max(steps // 32, math.ceil(_LEAST_ROWS / size), 2), most)
-            whole = self.rows <= _FEW_ROWS or self.batches <= max(steps // 8, count)
-        if whole:
-            return self
-        rows = (np.arange(most * size) * _GOLDEN % 1 * self.rows).astype(np.int32)
-        return dataclasses.replace(self, sample=Sample(rows.reshape(most, size), np.int32(count)))
+    @property
+    def source(self) -> Source | None:
+        return self.batches.source if isinstance(self.batches, Window) else None
+
+    def with_window(self, stacked: Args) -> Self:
+        """With these batches of its `source`, and no longer the source itself."""
+        batches: Any = self.batches
+        batches = dataclasses.replace(batches, stacked=stacked, source=None)
+        return dataclasses.replace(self, batches=batches)
+
+    def sampled(self) -> Self:
+        return dataclasses.replace(self, batches=self.batches.sampled(self.evaluation_rows))
+
+    def batch(self, step: Any) -> Args:
+        """The arguments that the loss gets at this step, counted from 0."""
+        return self.batches.for_step(self.args, self.seed, step)
+
+    def key(self, step: Any) -> Array:
+        """The key that it gets there, if it takes one."""
+        return key_for(self.seed, STEP_KEYS, step)
+
+    def for_step(self, step: Array) -> Problem:
+        return self._on(self.batch(step), STEP_KEYS, step)
+
+    def _on(self, args: Args, stream: int, count: Any) -> Problem:
+        """The plain problem of one batch. `state_and_aux` takes its auxiliary output apart."""
+        given = {"key": key_for(self.seed, stream, count)} if self.takes_key else {}
+        given |= {} if self.state is None else {"state": self.state}
+        has_more = self.has_aux or self.state is not None
+        return Objective(self.x0, _Given(self.fn, given), args, has_aux=has_more)
+
+    def state_and_aux(self, more: Any) -> tuple[Any, Any]:
+        """From what the loss returns beside its value."""
+        if self.state is None or not self.has_aux:
+            return (None, more) if self.state is None else (more, None)
+        if not (isinstance(more, tuple | list) and len(more) == 2):
+            raise TypeError("with has_aux and a state, fn must return (value, (next_state, aux))")
+        return more[0], more[1]
 
     def traced(self, x: Params = None) -> Self:
         if isinstance(self.fn, _TracedLoss):
             return self
+        try:
+            return self._with_traces(x)
+        except (TypeError, ValueError):  # the loss may have the size of a step's batch built in
+            if (batches := self.batches.in_whole_batches()) is None:
+                raise
+        return dataclasses.replace(self, batches=batches)._with_traces(x)
+
+    def _with_traces(self, x: Params) -> Self:
         x, state = self.start if x is None else x, self.model_state
         (carried, outline), (data, skeleton) = trees.split(self.carried), trees.split(self.args)
-        given = {"key": jax.eval_shape(jax.random.key, 0)} if self.takes_key else {}
+        given = {"key": jax.eval_shape(lambda: key_for(0, 0, 0))} if self.takes_key else {}
         given |= {} if state is None else {"state": state}
+        has_more, batches = self.has_aux or state is not None, self.batches.traced()
 
-        def loss(x: Params, carried: Any, data: Any, given: Any) -> Any:
-            fn, has_state = jax.tree_util.Partial(self.fn, **given), state is not None
-            batch = Objective(outline.fill(carried), fn, skeleton.fill(data), has_aux=has_state)
-            value, after = batch.value_and_aux(x)
+        def loss(x: Params, carried: Any, args: Args, given: Any) -> Any:
+            own = len(args) - len(data)
+            args, fn = (*args[:own], *skeleton.fill(args[own:])), _Given(self.fn, given)
+            batch = Objective(outline.fill(carried), fn, args, has_aux=has_more)
+            value, more = batch.value_and_aux(x)
+            if state is None:
+                return (value, more) if has_more else value
+            after, aux = self.state_and_aux(more)
             if len({jax.tree.structure(tree) for tree in (after, state)}) > 1:
                 raise TypeError("fn must return a state with the structure of the one it is given")
-            return (value, trees.cast_like(after, state)) if has_state else value
+            after = trees.cast_like(after, state)
+            return value, (after, aux) if self.has_aux else after
 
-        def cut(leaf: Any, rows: int) -> Any:
-            if self.batch_size is None or not _has_rows(leaf):
-                return leaf
-            return jax.eval_shape(_take, leaf, np.zeros(rows, np.int32))
-
-        size = self.batch_size or self.rows
-        rest = 0 if self.batch_size is None or self.sample is not None else self.rows % size
         traces = {
-            rows: tracing.trace_to_differentiate(
-                loss, x, carried, tuple(cut(leaf, rows) for leaf in data), given
-            )
-            for rows in {size, size + rest}
+            rows: tracing.trace_to_differentiate(loss, x, carried, args, given)
+            for rows, args in batches.shapes(tuple(data)).items()
         }
-        return self._with_loss(_TracedLoss(traces, carried), data, state=state)
+        return self._with_loss(_TracedLoss(traces, carried), data, state=state, batches=batches)
 
-    def _key(self, stream: int, count: Any) -> Array:
-        return jax.random.fold_in(jax.random.fold_in(jax.random.key(self.seed), stream), count)
-
-    def _on(self, rows: Any, key: Array) -> Objective:
-        """The plain objective of these rows. Its auxiliary output is the next state."""
-        given = {"key": key} if self.takes_key else {}
-        given |= {} if self.state is None else {"state": self.state}
-        args = self.args
-        if rows is not None:
-            args = jax.tree.map(lambda a: _take(a, rows) if _has_rows(a) else a, args)
-        return Objective(self.x0, _Given(self.fn, given), args, has_aux=self.state is not None)
-
-    def for_step(self, step: Array) -> Objective:
-        """What this step sees. It depends on the seed and the step alone."""
-        rows = None
-        if self.batch_size is not None:
-            shape = (self.batch_size,)
-            rows = jax.random.randint(self._key(_ROWS, step), shape, 0, self.rows, jnp.int32)
-        return self._on(rows, self._key(_STEP_KEYS, step))
-
-    def _fold(self, fn: Callable[[Objective], Any]) -> tuple[Any, Any]:
+    def _fold(self, fn: Callable[[Any], Any], extent: Extent | None = None) -> tuple[Any, Any]:
         """Over the sample's batches, the mean of what `fn` gives first and the most of the rest."""
-        if self.batch_size is None:
-            return fn(self._on(None, self._key(_PASS_KEYS, 0)))
-        size, count, sample = self.batch_size, self.batches, self.sample
-        like = jax.eval_shape(lambda: fn(self.for_step(jnp.int32(0))))
+        batches = self.batches
 
-        def add(totals: Any, index: Any, extra: Any = ()) -> Any:
-            if sample is None:
-                # Strided, so that data sorted by label still gives batch norm mixed batches.
-                rows = index + count * np.arange(size, dtype=np.int32)
-                rows = jnp.append(rows, np.asarray(extra, np.int32))
-                share = len(rows) / self.rows
-            else:
-                rows, share = jnp.asarray(sample.rows)[index], 1 / count.astype(float)
-            mean, most = fn(self._on(rows, self._key(_PASS_KEYS, index)))
-            mean = trees.add_scaled(totals[0], share, trees.cast_like(mean, totals[0]))
-            return mean, jax.tree.map(jnp.maximum, totals[1], most)
+        def read(index: Any, args: Args | None = None) -> Any:
+            args = batches.of_sample(self.args, index) if args is None else args
+            return fn(self._on(args, SAMPLE_KEYS, index))
 
-        def add_if_due(index: Array, totals: Any) -> Any:
-            return lax.cond(index < count, add, lambda totals, _: totals, totals, index)
+        def add(index: Any, totals: Any, args: Args | None = None, weight: float = 1) -> Any:
+            mean, most = read(index, args)
+            mean = trees.cast_like(mean, totals[0])
+            added = trees.add_scaled(totals[0], weight / batches.count, mean)
+            more = added, jax.tree.map(jnp.maximum, totals[1], most), totals[2] + weight
+            counts = [] if extent is None else [index < extent.own]
+            counts += [jnp.isfinite(trees.max_abs(mean))] if self.skips_bad_batches else []
+            if not counts:
+                return more
+            return trees.where(functools.reduce(jnp.logical_and, counts), more, totals)
 
+        if batches.count == 1 and batches.long_batch(self.args) is None:
+            return read(np.int32(0))
+        like = jax.eval_shape(read, np.int32(0))
         # Summed in bfloat16, the later batches would be lost to rounding.
         totals = jax.tree.map(lambda a: jnp.zeros_like(a, np.promote_types(a.dtype, "f4")), like)
-        if sample is not None:  # a loop of a fixed length has a derivative in reverse mode
-            totals = lax.fori_loop(np.int32(0), np.int32(len(sample.rows)), add_if_due, totals)
-        else:
-            # Rows left over join a whole batch: one row alone has no variance to normalise by.
-            rest = range(count * size, self.rows)
-            totals = add(totals, np.int32(0), rest) if rest else totals
-            first = np.int32(bool(rest))
-            totals = lax.fori_loop(first, np.int32(count), lambda i, t: add(t, i), totals)
-        return trees.cast_like(totals, like)
+        totals, first = (*totals, jnp.zeros((), trees.real_dtype(totals))), np.int32(0)
+        if long := batches.long_batch(self.args):
+            totals, first = add(first, totals, *long), np.int32(1)
+        last = np.int32(batches.count) if extent is None else extent.longest
+        mean, most, weight = lax.fori_loop(first, last, add, totals)
+        return trees.cast_like((trees.scale(batches.count / weight, mean), most), like)
 
     def value(self, x: Params) -> Array:
         return self._fold(lambda batch: (batch.value(x), None))[0]
@@ -206,18 +206,37 @@ class Training(Objective):
     def hvp(self, x: Params, v: Params) -> Params:
         return self._fold(lambda batch: (batch.hvp(x, v), None))[0]
 
-    def evaluate_with_noise(self, x: Params) -> tuple[Array, Array, Array]:
+    def auxiliary(self, params: Params) -> Any:
+        """Each number in it is a mean over the sample, and each array is its first batch's."""
+        if not self.has_aux:
+            return None
+
+        def aux(batch: Any) -> Any:
+            return self.state_and_aux(batch.value_and_aux(params)[1])[1]
+
+        def is_one_number(leaf: Any) -> bool:
+            return eqx.is_array_like(leaf) and not np.ndim(leaf)
+
+        def numbers(batch: Any) -> tuple[Any, None]:
+            return trees.as_floats(tuple(filter(is_one_number, jax.tree.leaves(aux(batch))))), None
+
+        first = aux(self._on(self.batches.of_sample(self.args, np.int32(0)), SAMPLE_KEYS, 0))
+        if not any(map(is_one_number, jax.tree.leaves(first))):
+            return first
+        means = iter(self._fold(numbers)[0])
+        return jax.tree.map(lambda leaf: next(means) if is_one_number(leaf) else leaf, first)
+
+    def evaluate_with_noise(self, x: Params, extent: Extent | None) -> tuple[Array, Array, Array]:
         """The value, the gradient as one vector, and the largest norm of a batch's gradient."""
 
-        def read(batch: Objective) -> tuple[Any, Array]:
+        def read(batch: Problem) -> tuple[Any, Array]:
             value, grad = batch.evaluate(x)
             grad = lax.optimization_barrier(trees.flat(grad))
             return (value, grad), trees.norm(grad)
 
-        (value, grad), noise = self._fold(read)
-        draws = self.takes_key or self.batch_size is not None
-        if draws and self.sample is None and self.batches == 1:  # one batch shows no noise
-            noise = jnp.maximum(noise, read(self.for_step(jnp.int32(0)))[1])
+        (value, grad), noise = self._fold(read, extent)
+        if self.batches.count == 1 and (self.takes_key or self.batch_size is not None):
+            noise = jnp.fmax(noise, read(self.for_step(jnp.int32(0)))[1])  # one batch shows none
         return value, grad, noise
 
 
@@ -229,16 +248,6 @@ class _Given(eqx.Module):
 
     def __call__(self, *args: Any) -> Any:
         return self.fn(*args, **self.given)
-
-
-def _take(array: Any, rows: Any) -> Array:
-    array = jnp.asarray(array)
-    if not trees.is_sharded(array):
-        return array[rows]
-    sharding = jax.typeof(array).sharding
-    if len(rows) % sharding.mesh.size:  # a batch that the devices cannot share is copied to each
-        sharding = sharding.update(spec=jax.P(None, *sharding.spec[1:]))
-    return array.at[rows].get(out_sharding=sharding)
 
 
 def _as_array(leaf: Any) -> Any:

@@ -19,6 +19,7 @@ from jaxgd import tracing, trees
 from jaxgd.krylov import conjugate_gradients, through_prox
 from jaxgd.oracle import Oracle, downhill_solve
 from jaxgd.scaling import Linear
+from jaxgd.solver import resume
 from jaxgd.solver.run import Iterate, Run
 from jaxgd.solver.solution import Solution
 from jaxgd.status import Status
@@ -35,16 +36,21 @@ def frozen(tree: Any) -> Any:
 
 
 @tracing.jit
-def with_derivatives(run: Run, solution: Solution, steps: int | None) -> Solution:
-    """Those of the `steps` steps that were taken or, without, those of the minimiser."""
+def with_derivatives(
+    run: Run, solution: Solution, steps: int | None, earlier: Solution | None = None
+) -> Solution:
+    """Those of the steps up to `steps` that were taken or, without, those of the minimiser."""
     solution = frozen(solution)
+    progress = solution.progress
     if steps is None:
         x = _as_minimiser(run, run.problem.params(run.problem.restore(solution.x)))
-        at = Iterate(x, solution.steps, model=solution.state)
+        last = Iterate(x, solution.steps) if progress is None else progress.iterate
+        at = last.unevaluated()._replace(x=x)
         stand_in = _results(run, at)
         valid = _found_minimiser(frozen(run), frozen(at), solution)
     else:
-        stand_in, valid = _unrolled(run, steps), solution.status == Status.COMPLETED.value
+        at, stand_in = _unrolled(run, steps, earlier)
+        valid = solution.status == Status.COMPLETED.value
 
     def borrow(own: Any, other: Any) -> Any:
         return _borrow(own, other.astype(own.dtype), valid) if eqx.is_inexact_array(own) else own
@@ -52,7 +58,14 @@ def with_derivatives(run: Run, solution: Solution, steps: int | None) -> Solutio
     changes = {
         name: jax.tree.map(borrow, getattr(solution, name), new) for name, new in stand_in.items()
     }
+    if progress is not None:  # a run that goes on from here inherits the derivatives
+        parts = jax.tree.map(borrow, *map(_stepped_from, (progress.iterate, at)))
+        changes["progress"] = progress._replace(iterate=progress.iterate._replace(**parts))
     return dataclasses.replace(solution, **changes)
+
+
+def _stepped_from(at: Iterate) -> dict[str, Any]:
+    return {"x": at.x, "state": at.state, "model": at.model}
 
 
 def _found_minimiser(run: Run, at: Iterate, solution: Solution) -> Array:
@@ -71,29 +84,40 @@ def _results(run: Run, at: Iterate) -> dict[str, Any]:
         "x": run.metric("x", at),
         "value": run.metric("value", at),
         "metrics": {name: run.metric(name, at) for name in run.options.reported},
-        "aux": run.problem.auxiliary(run.metric("x", at)),
+        "aux": run.whole(at).auxiliary(run.metric("x", at)),
     }
 
 
-def _unrolled(run: Run, steps: int) -> dict[str, Any]:
-    history = run.options.history
+def _unrolled(run: Run, steps: int, earlier: Solution | None) -> tuple[Iterate, dict[str, Any]]:
+    """The last iterate, and the fields of its `Solution`."""
+    history, start = run.options.history, run.init()[0].unevaluated()
+    if earlier is not None:
+        start = start._replace(steps=earlier.steps, **_stepped_from(earlier.progress.iterate))
 
     def read(at: Iterate) -> dict[str, Any]:
+        at = run.scored(at)
         return {name: run.metric(name, at) for name in (history.names if history else ())}
 
-    def step(at: Iterate, _: None) -> tuple[Iterate, dict[str, Any]]:
-        return run.step(at).iterate, read(at)
+    def step(at: Iterate, number: Array) -> tuple[Iterate, dict[str, Any]]:
+        after = run.step(at).iterate
+        return after if earlier is None else trees.where(number < at.steps, at, after), read(at)
 
-    at, records = lax.scan(step, run.init()[0].unevaluated(), length=steps)
-    results = {**_results(run, at), "grad_norm": run.metric("grad_norm", at)}
+    at, records = lax.scan(step, start, jnp.arange(steps, dtype=jnp.int32))
+    end = run.scored(at)
+    results = {**_results(run, end), "grad_norm": run.metric("grad_norm", end)}
     if history is None:
-        return results
+        return at, results
     records = jax.tree.map(
         lambda column, last: jnp.concatenate([column, last[None]])[:: history.every],
         records,
         read(at),
     )
-    return {**results, "history": {**records, "step": jnp.arange(run.options.records)}}
+    if earlier is not None:
+        records = {
+            name: resume.joined(run, earlier.history, name, later, before=earlier.steps)
+            for name, later in records.items()
+        }
+    return at, {**results, "history": {**records, "step": jnp.arange(run.options.records)}}
 
 
 @jax.custom_jvp

@@ -10,7 +10,8 @@ import numpy as np
 from jax import Array, lax
 
 from jaxgd import capacity, checks, kernel, trees
-from jaxgd.solver import blocks, rate
+from jaxgd.methods import optax_states
+from jaxgd.solver import blocks, looks, rate
 from jaxgd.solver.batch import FEW_LEAVES, Batch
 from jaxgd.solver.run import Iterate, Move, Run
 from jaxgd.solver.termination import (
@@ -21,6 +22,7 @@ from jaxgd.solver.termination import (
     Verdict,
     termination,
 )
+from jaxgd.status import Status
 from jaxgd.theory.measurement import WINDOW
 
 NEVER = checks.LARGEST_COUNT + 2 * WINDOW
@@ -41,6 +43,7 @@ class SolverState(NamedTuple):
         snapshot: None if no rate is measured.
         block: the length of the next unchecked block; None if there are no such blocks.
         records: the history, by name.
+        looks: None unless it is on minibatches, and to end by `until` alone.
     """
 
     iterate: Iterate
@@ -49,6 +52,7 @@ class SolverState(NamedTuple):
     snapshot: rate.Snapshot | None
     block: Array | None
     records: dict[str, Any]
+    looks: looks.Looks | None
 
     def with_status(self, status: Any) -> "SolverState":
         return self._replace(verdict=self.verdict._replace(status=status))
@@ -73,16 +77,36 @@ def init(batch: Batch) -> SolverState:
     if batch.layout.lanes and batch.run.options.history is None:
         return batch.apart(init)
 
-    def start(run: Run) -> tuple[Iterate, Verdict, dict[str, Any]]:
+    def start(run: Run) -> tuple[Iterate, Verdict, dict[str, Any], looks.Looks | None]:
         at, blank = run.init(cheap_gradient=batch.layout.unroll > 0 and not run.options.until)
         verdict = termination(run).init(at, blank)
-        return at, verdict, _blank_records(run, at, verdict)
+        return at, verdict, _blank_records(run, at, verdict), looks.init(run, at)
 
-    at, verdict, records = batch.each(start)
+    at, verdict, records, first_looks = batch.each(start)
     snapshot = rate.first_snapshot(batch, at) if batch.run.measures_rate else None
     unchecked = at.grad is None and not batch.run.is_training
     block = jnp.full_like(at.steps, blocks.first_length(batch)) if unchecked else None
-    return SolverState(at, verdict, jnp.zeros_like(verdict.low), snapshot, block, records)
+    return SolverState(
+        at, verdict, jnp.zeros_like(verdict.low), snapshot, block, records, first_looks
+    )
+
+
+def reopened(state: SolverState, records: int) -> SolverState:
+    """The runs that have spent their budget, ready to go on as if it had been larger all along.
+
+    Args:
+        state: in NumPy arrays, with the runs on the first axis.
+        records: the least number of them that its history is to have room for.
+    """
+
+    def enlarged(kept: np.ndarray) -> np.ndarray:
+        blank = np.full_like(kept[:, :1], np.nan)
+        return np.concatenate([kept, blank.repeat(max(0, records - kept.shape[1]), axis=1)], axis=1)
+
+    status = state.verdict.status
+    is_spent = (status == Status.MAX_STEPS) | (status == Status.COMPLETED)
+    state = state._replace(records=jax.tree.map(enlarged, state.records))
+    return state.with_status(np.where(is_spent, np.int32(UNJUDGED), status))
 
 
 def goes_on(status: Any, steps: Any, limit: Any) -> Any:
@@ -117,13 +141,18 @@ def advance(batch: Batch, state: SolverState, request: Request) -> tuple[SolverS
         review_at = batch.each(lambda run, steps: termination(run).next_review(steps), steps)
         record_at = _next_record(batch, state, active)
         stop = jnp.where(measuring, pause, jnp.minimum(review_at, record_at))
+        if state.looks is not None:  # runs that stop together go on to share their minibatches
+            stop = jnp.minimum(stop, jnp.min(jnp.where(active, state.looks.next_step, NEVER)))
         bare = state._replace(records={})
         changes, activity, window = batch.apart(take_steps, bare, active, stop, pause, window)
         state = state._replace(**changes)
         arrived = active & (state.iterate.steps == record_at) & ~jnp.asarray(measuring)
         due = (activity >= _ALARMED) | (active & (state.iterate.steps >= review_at))
-        if history and batch.run.is_training and {"value", "grad_norm"} & set(history.names):
+        if batch.run.is_training and batch.run.options.records_a_reading:
             due |= arrived
+        if state.looks is not None:
+            state, met = _look(batch, state, active)
+            due |= met
         state = _review(batch, state, due & ~jnp.asarray(measuring), activity == _FADING)
         return (_record(batch, state, arrived, record_at) if history else state), window
 
@@ -244,10 +273,13 @@ def _glance(batch: Batch, at: Iterate, move: Move, x: Array, change: Array) -> t
     run = batch.run
     if run.is_training:
         grad_norm = jnp.where(jnp.isnan(move.seen.value), jnp.nan, batch.norm(move.seen.grad))
+        if optax_states.skips_bad_gradients(at.state):
+            is_skipped = ~jnp.isfinite(grad_norm) & jnp.isfinite(batch.norm(x))
+            grad_norm = jnp.where(is_skipped, 0, grad_norm)
         return Glance(grad_norm), grad_norm
     # With no tolerance to meet the gradient will do, since no constraint leaves more than that.
     plain = run.options.fixed_length and run.method.added_penalty() is None
-    here = batch.each(Run.evaluated, at)
+    here = batch.each(Run.evaluated, at if plain else batch.each(Run.scored, at))
     residual = here.grad if plain else batch.each(lambda run, at: run.residual(at), here)
     grad_norm = batch.norm(residual)
     if any(map(trees.is_sharded, jax.tree.leaves(at.x))):  # a flat vector is a copy on each device
@@ -261,10 +293,25 @@ def _glance(batch: Batch, at: Iterate, move: Move, x: Array, change: Array) -> t
     return glance._replace(overflow=~finite), clarity
 
 
+def _look(batch: Batch, state: SolverState, active: Array) -> tuple[SolverState, Array]:
+    """Look at the metrics of `until` where that is due, and tell which runs have met them."""
+    assert state.looks is not None
+    due = active & (state.iterate.steps >= state.looks.next_step)
+    unchanged = state.looks, jnp.zeros_like(due)
+
+    def look() -> tuple[looks.Looks, Array]:
+        return batch.where(due, batch.each(looks.look, state.iterate, state.looks), unchanged)
+
+    after, met = lax.cond(jnp.any(due), look, lambda: unchanged)
+    return state._replace(looks=after), met
+
+
 def _review(batch: Batch, state: SolverState, due: Array, fading: Array) -> SolverState:
     def review() -> tuple[Verdict, rate.Snapshot | None]:
         at, snapshot = state.iterate, state.snapshot
-        point = batch.each(lambda run, at: termination(run).look(at), at)
+        extent = batch.each(lambda run, at: termination(run).extent(at), at)
+        longest = None if extent is None else jnp.max(jnp.where(due, extent, 0))
+        point = batch.each(lambda run, at: termination(run).point(at, longest), at)
         point = point._replace(x=batch.flat(point.x), residual=batch.flat(point.residual))
         glance = Glance(None, rate.is_tiny(trees.epsilon(at.x), state.last))
         glance = Glance(state.last) if batch.run.is_training else glance
@@ -283,14 +330,17 @@ def _next_record(batch: Batch, state: SolverState, active: Array) -> Array:
     history, steps = batch.run.options.history, state.iterate.steps
     if history is None:
         return jnp.int32(NEVER)
-    due = steps + jnp.minimum(history.every - steps % history.every, NEVER - steps)
-    due = jnp.where(state.verdict.status < RUNNING, 0, due)
+    ahead = history.every - steps % history.every
+    ahead = jnp.where(state.verdict.status < RUNNING, ahead % history.every, ahead)
+    due = steps + jnp.minimum(ahead, NEVER - steps)
     return jnp.min(jnp.where(active, due, NEVER))
 
 
 def _read(run: Run, at: Iterate, verdict: Verdict, names: Any, reviewed: bool) -> dict[str, Any]:
     """The metrics, of which a `reviewed` iterate has two already."""
-    known = verdict.latest._asdict() if reviewed else {}
+    at, known = run.scored(at), verdict.latest._asdict() if reviewed else {}
+    if at.batch_loss is not None:  # at the start no step has seen a batch
+        at = at._replace(batch_loss=jnp.where(at.steps == 0, verdict.first.value, at.batch_loss))
     return {name: known[name] if name in known else run.metric(name, at) for name in names}
 
 
@@ -335,12 +385,12 @@ def finalize(batch: Batch, state: SolverState) -> dict[str, Any]:
             "metrics": _read(run, at, verdict, options.reported, reviewed=True)
         }
         if options.keep_params:
-            found |= {"x": run.metric("x", at), "state": run.model_state(at)}
+            found |= {"x": run.metric("x", run.scored(at)), "state": run.model_state(at)}
         if batch.layout.run_axis is not None:
             return jax.tree.map(trees.key_as_data, found)
         found |= _read(run, at, verdict, ("function_evaluations", "gradient_evaluations"), False)
         found["cause"] = termination(run).cause(at, verdict)
-        found["aux"] = run.problem.auxiliary(found["x"])
+        found["aux"] = run.whole(at).auxiliary(found["x"])
         every = 1 if options.history is None else options.history.every
         return found | {"due": jnp.arange(options.records) * every}
 

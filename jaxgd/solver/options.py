@@ -9,19 +9,17 @@ import equinox as eqx
 import numpy as np
 
 from jaxgd import capacity, checks, trees
+from jaxgd.solver.metrics import root
 from jaxgd.trees import Params, Scalar
 
 DEFAULT_MAX_STEPS = 10_000
-BUILT_IN_METRICS = (
-    "value",
-    "grad_norm",
-    "distance",
-    "function_evaluations",
-    "gradient_evaluations",
-)
-_RESERVED = (*BUILT_IN_METRICS, "x", "step", "state")
+_FIXED_METRICS = "value", "grad_norm", "distance", "function_evaluations", "gradient_evaluations"
+BUILT_IN_METRICS = (*_FIXED_METRICS, "gap", "batch_loss", "aux")
+"""A metric of the user's may take the name of any of the last three."""
+_RESERVED = (*_FIXED_METRICS, "x", "step", "state")
 
-Metrics: TypeAlias = Mapping[str, Callable[[Params], Any]] | Iterable[str] | None
+_OwnMetrics: TypeAlias = Mapping[str, Callable[..., Any]]
+Metrics: TypeAlias = _OwnMetrics | Iterable[str | _OwnMetrics] | None
 
 
 @dataclasses.dataclass(frozen=True, init=False)
@@ -66,7 +64,7 @@ class Options(eqx.Module):
     tol: Scalar | None
     atol: Scalar | None
     until: dict[str, Scalar]
-    own_metrics: dict[str, Callable[[Params], Any]]
+    own_metrics: dict[str, Callable[..., Any]]
     reported: tuple[str, ...] = eqx.field(static=True)
     fixed_length: bool = eqx.field(static=True)
     history: History | None = eqx.field(static=True)
@@ -77,6 +75,11 @@ class Options(eqx.Module):
     def tests_error(self) -> bool:
         """Whether convergence is left to the default test, on the estimated error in x."""
         return self.tol is None and not self.until and not self.fixed_length
+
+    @property
+    def records_a_reading(self) -> bool:
+        """Whether the history holds what a review finds."""
+        return self.history is not None and bool({"value", "grad_norm"} & set(self.history.names))
 
     def without_functions(self) -> "Options":
         """As a `Run` holds them. It has the user's metrics apart, as they depend on its problem."""
@@ -119,13 +122,14 @@ def parse_options(
         tol = checks.at_least("tol", 0 if tol is None else tol, 0)
         atol = checks.at_least("atol", 0 if atol is None else atol, 0)
 
-    own = dict(metrics) if isinstance(metrics, Mapping) else {}
+    given = [metrics] if isinstance(metrics, str | Mapping) else list(metrics or ())
+    own = {name: fn for item in given if isinstance(item, Mapping) for name, fn in item.items()}
     for name, fn in own.items():
         if name in _RESERVED:
             raise ValueError(f"metrics: the name {name!r} is taken; choose another")
         if not callable(fn):
             raise TypeError(f"metrics[{name!r}] must be a function of x, not {fn!r}")
-    asked = [metrics] if isinstance(metrics, str) else list(metrics or ())
+    asked = [name for item in given for name in (item if isinstance(item, Mapping) else [item])]
     history = _as_history(history)
     known = functools.partial(_known, [*BUILT_IN_METRICS, *own])
     known("metrics", asked)
@@ -158,7 +162,7 @@ def _as_count(length: Any) -> Any:
 
 def _known(choices: list[str], argument: str, names: Iterable[str]) -> None:
     for name in names:
-        if name not in choices:
+        if not isinstance(name, str) or root(name, choices) is None:
             raise ValueError(f"{argument}: there is no metric {name!r}, only {', '.join(choices)}")
 
 

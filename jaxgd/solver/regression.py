@@ -76,13 +76,21 @@ class RegressionRun(Run):
         is_settled = change.faint | (change.pivot & (abs(found.vector) <= rounding))
         return found._replace(vector=jnp.where(is_settled, 0, found.vector))
 
-    def metric(self, name: str, at: Iterate) -> Any:
+    def built_in_metric(self, name: str, at: Iterate) -> Any:
         w, (_, units, minimiser, _) = self.problem.reported(at.x), self.problem.original
         if name == "x":
             return Coefficients(w, at.x)
         if name == "distance":
             return trees.norm(w - minimiser if units is None else units.standard(w - minimiser))
-        return super().metric(name, at)
+        return super().built_in_metric(name, at)
+
+    def gap(self, at: Iterate) -> Array:
+        problem = self.problem
+        if problem.original.restriction is not None:
+            return super().gap(at)  # which refuses
+        is_solved = isinstance(problem, Solved)
+        error = at.x - (problem.end.z if is_solved else problem.params(problem.original.minimiser))
+        return trees.dot(error, problem.hvp(at.x, error)) / 2
 
     def unwrapped(self, solution: Solution) -> Solution:
         """A solution of this run, with x in the user's units alone."""
@@ -90,7 +98,7 @@ class RegressionRun(Run):
         if self.options.tests_error and (isinstance(faint, Array) or faint.any()):
             w = _with_faint_settled(self, solution.x, solution.status)
         history = {name: v.w if name == "x" else v for name, v in solution.history.items()}
-        return dataclasses.replace(solution, x=w, history=history)
+        return dataclasses.replace(solution, x=w, history=history, progress=None)
 
 
 @tracing.jit
@@ -203,6 +211,7 @@ class Regression:
     def _try_next(self, solve: Solver, search: _Search) -> _Search:
         attempt = search.following
         solution = with_evaluations_of(search.solution, solve(self.run_for(attempt)))
+        solution = dataclasses.replace(solution, progress=None)
         w = data.cast(data.constant(solution.x.w), self.start.dtype)
         is_inside, is_free = (
             (w >= self.lower) & (w <= self.upper),

@@ -1,6 +1,6 @@
 """One run: its problem, its method, and the single place where a step is taken."""
 
-from collections.abc import Callable
+import dataclasses
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,13 +11,16 @@ from jax import Array
 
 from jaxgd import capacity, tracing, trees
 from jaxgd.krylov import Correction
+from jaxgd.methods import optax_states
 from jaxgd.methods.base import Method, Step, Trials
+from jaxgd.methods.modifiers import AveragedState
 from jaxgd.oracle import Evaluation, Oracle
 from jaxgd.penalties import Penalty
 from jaxgd.problems.base import Problem
 from jaxgd.problems.training import Training
 from jaxgd.sets import Constraint
-from jaxgd.solver.options import Options
+from jaxgd.solver.metrics import Metric, entry, root
+from jaxgd.solver.options import BUILT_IN_METRICS, Options
 from jaxgd.tracing.jaxprs import sources
 from jaxgd.trees import Params
 
@@ -32,6 +35,7 @@ class Iterate(NamedTuple):
         grad: likewise, the gradient.
         trials: the evaluations so far, beyond one a step.
         failed: the last step found nothing acceptable.
+        batch_loss: on minibatches, the loss that the last step saw.
     """
 
     x: Params
@@ -42,9 +46,15 @@ class Iterate(NamedTuple):
     grad: Params = None
     trials: Trials | None = None
     failed: Array | None = None
+    batch_loss: Array | None = None
 
     def unevaluated(self) -> "Iterate":
         return self._replace(value=None, grad=None)
+
+    @property
+    def method_state(self) -> Any:
+        """As the user's own loop would hold it."""
+        return optax_states.as_in_optax(_show_keys(self.state))
 
 
 class Move(NamedTuple):
@@ -62,16 +72,12 @@ class Move(NamedTuple):
 
 
 class Run(NamedTuple):
-    """A problem and a method, with what `solver.staging` has made of the user's functions.
-
-    Attributes:
-        metrics: the user's own, as functions of the `reported` parameters and the model's state.
-    """
+    """A problem and a method, with what `solver.staging` has made of the user's functions."""
 
     problem: Problem
     method: Method
     options: Options
-    metrics: dict[str, Callable[[Params, Any], Any]]
+    metrics: dict[str, Metric]
 
     @property
     def is_training(self) -> bool:
@@ -114,8 +120,15 @@ class Run(NamedTuple):
         state = _hide_keys(trees.cast_like(state, jax.tree.map(trees.settled, state, step.state)))
         searches = step.trials is not None or step.evaluation is not None
         first = Iterate(x, steps, state, trials=Trials(steps, steps) if searches else None)
+        if self.restriction is not None and self.scored(first) is not first:
+            raise ValueError(
+                "a schedule-free optimizer or lookahead keeps a second set of weights, which the "
+                "constraint would not bind; write the constraint as a change of variables"
+            )
         if self.is_training:
-            return first._replace(model=_hide_keys(self.problem.model_state)), False
+            unseen = jnp.full_like(here.value, jnp.nan)
+            model = _hide_keys(self.problem.model_state)
+            return first._replace(model=model, batch_loss=unseen), False
         if step.failed is not None and not self.options.fixed_length:
             first = first._replace(failed=jnp.asarray(False))
         if cheap_gradient and not searches and first.failed is None:
@@ -127,14 +140,16 @@ class Run(NamedTuple):
 
     def step(self, at: Iterate, clock: Array | None = None) -> Move:
         """One step. Runs that share a `clock`, the number of the step, share their minibatch."""
-        problem: Any = self.whole(at).for_step(at.steps if clock is None else clock)
-        if self.is_training:
-            seen, model = problem.evaluate_with_aux(at.x)
+        problem = self.whole(at).for_step(at.steps if clock is None else clock)
+        if isinstance(self.problem, Training):
+            seen, more = problem.evaluate_with_aux(at.x)
+            model, batch_loss = self.problem.state_and_aux(more)[0], seen.value
         else:
-            seen, model = self._smooth_part(at), None
+            seen, model, batch_loss = self._smooth_part(at), None, None
         step = _method_step(self.method, problem, at.x, _show_keys(at.state), seen)
         x, change = step.applied_to(at.x)
-        after = Iterate(x, at.steps + 1, _hide_keys(step.state), _hide_keys(model))
+        state, model = _hide_keys((step.state, model))
+        after = Iterate(x, at.steps + 1, state, model, batch_loss=batch_loss)
         if found := step.evaluation is not None and at.grad is not None:
             value, grad = step.evaluation
             after = after._replace(value=None if at.value is None else value, grad=grad)
@@ -153,7 +168,15 @@ class Run(NamedTuple):
     def whole(self, at: Iterate) -> Problem:
         """The problem, with the state that its model has at this iterate."""
         problem: Any = self.problem
+        if self.is_training and optax_states.skips_bad_gradients(at.state):
+            problem = dataclasses.replace(problem, skips_bad_batches=True)
         return problem if at.model is None else problem.with_state(self.model_state(at))
+
+    def scored(self, at: Iterate) -> Iterate:
+        """The iterate as it is judged and reported. Some optimizers step from other weights."""
+        is_averaged = optax_states.find(at.state, AveragedState)
+        x = None if is_averaged else optax_states.result_at(at.x, at.state)
+        return at if x is None else at.unevaluated()._replace(x=x)
 
     def _smooth_part(self, at: Iterate) -> Evaluation:
         if at.value is not None:
@@ -198,22 +221,59 @@ class Run(NamedTuple):
         return self.restriction.correction(at.x, grad, self.value(at), hvp, radius)
 
     def metric(self, name: str, at: Iterate) -> Any:
-        trials = at.trials or Trials()
+        """At a `scored` iterate. The name may pick one entry of a metric that has several."""
+        if own := root(name, self.metrics):
+            result = self.metrics[own].fn(*self.metric_arguments(self.metrics[own], at))
+        else:
+            own = root(name, BUILT_IN_METRICS) or name
+            result = self.built_in_metric(own, at)
+        result = entry(result, name, own)
+        if name in self.options.until and jax.tree.map(jnp.shape, result) != ():
+            raise ValueError(
+                f"until: the metric {name!r} must be one number, not "
+                f"{jax.tree.map(jnp.shape, result)}"
+            )
+        return result
+
+    def metric_arguments(self, metric: Metric, at: Iterate) -> tuple[Any, ...]:
+        offered = {"opt_state": at.method_state, "step": at.steps, "problem": self.whole(at)}
+        return metric.arguments(self.problem.reported(at.x), self.model_state(at), **offered)
+
+    def built_in_metric(self, name: str, at: Iterate) -> Any:
+        problem, trials = self.whole(at), at.trials or Trials()
         match name:
             case "x":
-                return self.problem.reported(at.x)
-            case "value":
+                return problem.reported(at.x)
+            case "batch_loss" if at.batch_loss is not None:
+                return at.batch_loss
+            case "value" | "batch_loss":
                 return self.value(at)
             case "grad_norm":
                 return trees.norm(self.residual(at))
             case "distance":
-                minimiser = self.problem.params(self.problem.minimiser)
-                return trees.norm(optax.tree.sub(at.x, minimiser))
+                return trees.norm(optax.tree.sub(at.x, problem.params(problem.minimiser)))
+            case "gap":
+                return self.gap(at)
+            case "aux":
+                if (aux := problem.auxiliary(problem.reported(at.x))) is None:
+                    raise ValueError('the metric "aux" needs an objective with has_aux=True')
+                return jax.tree.map(jnp.asarray, aux)
             case "function_evaluations":
                 return at.steps + 1 + trials.values
-            case "gradient_evaluations":
-                return at.steps + 1 + trials.gradients
-        return self.metrics[name](self.problem.reported(at.x), self.model_state(at))
+        return at.steps + 1 + trials.gradients
+
+    def gap(self, at: Iterate) -> Array:
+        """f − f*, with any penalty in both."""
+        problem, penalty = self.whole(at), self.penalty
+        if self.restriction is not None and not problem.takes_minimiser:
+            raise ValueError(
+                'the metric "gap" needs the minimum, which a constraint or a penalty moves: write '
+                "the problem as a jaxgd.objective with minimiser="
+            )
+        gap = problem.gap(at.x)
+        if penalty is None:
+            return gap
+        return gap + (penalty(at.x) - penalty(problem.params(problem.minimiser))).astype(gap.dtype)
 
 
 @tracing.jit  # so that the step is traced once, for `_preview` and for the loop

@@ -9,9 +9,9 @@ import numpy as np
 from jax import lax
 
 from jaxgd import capacity, tracing, trees
-from jaxgd.solver import loop
+from jaxgd.solver import loop, resume
 from jaxgd.solver.batch import Batch, Layout
-from jaxgd.solver.loop import Request
+from jaxgd.solver.loop import Request, SolverState
 from jaxgd.solver.programs import Programs, as_solution, measure, prepared
 from jaxgd.solver.run import Run
 from jaxgd.solver.solution import Solution
@@ -19,28 +19,38 @@ from jaxgd.solver.solution import Solution
 _RUNS_IN_A_TILE = 8
 
 
-def run_from_host(run: Run, device: Any) -> Solution:
-    """One run, to its end."""
+def run_from_host(run: Run, earlier: Solution | None, device: Any) -> Solution:
+    """One run, from its start or from an `earlier` end, to its end."""
     programs = Programs(run, Layout(), [device])
     advice = "use less data a step, or record less"
     capacity.require(programs.call_bytes, "the run's arrays", advice, device)
     state, going = programs.init(), True
+    if earlier is not None:
+        state = resume.continued(run, state, jax.device_put(earlier, device))
     while going:
         state, going = programs.advance(None, state, loop.NEVER)
-    solution = programs.solution(None, state)
+    solution = _with_progress(programs.solution(None, state), state)
     on_host = {name: v for name, v in vars(solution).items() if isinstance(v, np.ndarray)}
     return dataclasses.replace(solution, **jax.device_put(on_host, device))
 
 
+def _with_progress(solution: Solution, state: SolverState) -> Solution:
+    return dataclasses.replace(solution, progress=state._replace(records={}))
+
+
 @tracing.jit
-def run_in_one_call(run: Run) -> Solution:
+def run_in_one_call(run: Run, earlier: Solution | None) -> Solution:
     """The same for a caller's `jit`. Compilation drops the rate if the caller ignores it."""
-    numbers, skeleton = trees.split(run)
+    numbers, skeleton = trees.split((run, earlier))
 
     def whole(numbers: list[Any]) -> Solution:
-        batch = Batch(prepared(skeleton.fill(numbers)), Layout())
-        state = loop.advance(batch, loop.init(batch), Request())[0]
-        return as_solution(state, loop.finalize(batch, state), measure(batch, state))
+        run, earlier = skeleton.fill(numbers)
+        batch = Batch(prepared(run), Layout())
+        state = loop.init(batch)
+        state = state if earlier is None else resume.continued(run, state, earlier)
+        state = loop.advance(batch, state, Request())[0]
+        solution = as_solution(state, loop.finalize(batch, state), measure(batch, state))
+        return _with_progress(solution, state)
 
     # `custom_vmap` cannot batch a tracer that a user's function hides in its closure.
     if jax.default_backend() != "cpu" or tracing.jit_is_disabled() or tracing.holds_user_code(run):

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 from jax import Array
 
+from jaxgd import tracing
 from jaxgd.methods.base import Method
 from jaxgd.problems.base import Problem
 from jaxgd.solver.messages import describe
@@ -38,6 +39,7 @@ class Solution:
         history: the records asked for, by name, and under "step" where they were due.
         aux: what a function with `has_aux` returns beside its value at x; otherwise None.
         state: the last state of a model that has one; otherwise None.
+        progress: what `solve(resume=)` needs to go on; it is internal.
         origin: the problem and the method, for `assert_contraction`. It is no part of the
             pytree, so it is lost on the way out of `jit` and `vmap`.
         options: what was to stop the run. It is lost likewise.
@@ -60,6 +62,7 @@ class Solution:
     history: dict[str, Any]
     aux: Any = None
     state: Any = None
+    progress: Any = dataclasses.field(default=None, repr=False)
     origin: tuple[Problem, Method] | None = dataclasses.field(default=None, repr=False)
     options: Options | None = dataclasses.field(default=None, repr=False)
 
@@ -72,6 +75,16 @@ class Solution:
     def message(self) -> str:
         """What happened and what to do about it. For a batch, how many runs ended each way."""
         return describe(self)
+
+    @property
+    def opt_state(self) -> Any:
+        """The method's last state. For an optax transformation it is that of optax itself."""
+        return None if self.progress is None else self.progress.iterate.method_state
+
+    def __getstate__(self) -> dict[str, Any]:
+        """For `pickle`, which may be unable to save the user's functions."""
+        lost = [name for name in _DROPPED if tracing.holds_user_code(getattr(self, name))]
+        return vars(self) | dict.fromkeys(lost)
 
 
 _DROPPED = ["origin", "options"]

@@ -4,7 +4,7 @@ Each of the user's functions is traced once, at every call of `solve` or `sweep`
 stands in for it, so equal code is compiled once, and results follow whatever data it reads today.
 """
 
-from collections.abc import Callable
+import dataclasses
 from typing import Any
 
 import equinox as eqx
@@ -17,48 +17,63 @@ from jaxgd.methods.step_rules import Schedule
 from jaxgd.oracle import Evaluation, Oracle
 from jaxgd.problems.base import Problem
 from jaxgd.solver.batch import row_shapes
+from jaxgd.solver.metrics import Metric
 from jaxgd.solver.options import Options
 from jaxgd.solver.run import Iterate, Run
 from jaxgd.trees import Params
 
-Metrics = dict[str, Callable[[Params, Any], Any]]
 _HOLDERS = Schedule, sets.Custom, penalties.Custom  # of functions whose arguments are known
 
 
 def stage_problem(
     problem: Problem, options: Options, sampled: bool = True
-) -> tuple[Problem, Metrics]:
+) -> tuple[Problem, dict[str, Metric]]:
     """The problem and the user's metrics, as a `Run` holds them.
 
     A run on minibatches is judged on a sample of the data if `sampled`, unless it is to converge
-    on its loss or its gradient, which is a claim about all the data.
+    on its gradient, which is a claim about all the data. A metric that names the optimizer's state
+    is left for `stage_metrics` to trace.
     """
     if not problem.is_deterministic and options.tol is not None:
         raise ValueError(
-            "under random keys a small gradient is luck, so tol and atol cannot show "
-            "convergence; use steps, or until with a metric of yours"
+            "under random keys or on batches of your own a small gradient is luck, so tol and atol "
+            "cannot show convergence; use steps, or until"
         )
-    if options.uses("distance"):
+    if any(options.uses(name) and name not in options.own_metrics for name in ("distance", "gap")):
         problem = problem.with_minimiser()
-    converges_on_loss = options.until.keys() & {"value", "grad_norm"} or options.tol is not None
-    if sampled and not converges_on_loss and not options.tests_error:
-        problem = problem.sampled_for(options.max_steps)
-
-    def as_metric(name: str, fn: Callable[..., Any]) -> Callable[[Params, Any], Any]:
-        def metric(params: Params, model: Any) -> Any:
-            value = jnp.asarray(fn(problem.restore(params), *([] if model is None else [model])))
-            if name in options.until and value.ndim:
-                raise ValueError(
-                    f"until: the metric {name!r} must be one number, not {value.shape}"
-                )
-            return value
-
-        if tracing.jit_is_disabled():
-            return metric
-        return tracing.trace(metric, _shapes(staged.x0), staged.model_state)
-
+    if sampled and options.tol is None and not options.tests_error:
+        problem = problem.sampled()
     staged = problem if tracing.jit_is_disabled() else problem.traced()
-    return staged, {name: as_metric(name, fn) for name, fn in options.own_metrics.items()}
+
+    def as_metric(fn: Any) -> Metric:
+        metric = Metric.of(fn, problem, staged)
+        if "opt_state" in metric.wants:
+            return metric
+        offered = {"step": jax.ShapeDtypeStruct((), jnp.int32), "problem": staged}
+        return _traced(metric, metric.arguments(_shapes(staged.x0), staged.model_state, **offered))
+
+    return staged, {name: as_metric(fn) for name, fn in options.own_metrics.items()}
+
+
+def stage_metrics(run: Run) -> Run:
+    """With the metrics traced that had to wait for the method. The run may hold tables."""
+    waiting = [name for name, metric in run.metrics.items() if trees.is_function(metric.fn)]
+    if not waiting:
+        return run
+
+    def arguments(run: Run) -> dict[str, Any]:
+        at = run.init()[0]
+        return {name: run.metric_arguments(run.metrics[name], at) for name in waiting}
+
+    shapes = eqx.filter_eval_shape(arguments, row_shapes(run))
+    traced = {name: _traced(run.metrics[name], shapes[name]) for name in waiting}
+    return run._replace(metrics=run.metrics | traced)
+
+
+def _traced(metric: Metric, arguments: tuple[Any, ...]) -> Metric:
+    if tracing.jit_is_disabled():
+        return metric
+    return dataclasses.replace(metric, fn=tracing.trace(metric.fn, *arguments))
 
 
 def stage_method(method: Method, problem: Problem) -> Method:

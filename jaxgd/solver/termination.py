@@ -13,8 +13,9 @@ import numpy as np
 from jax import Array
 
 from jaxgd import trees
-from jaxgd.problems.training import Training
-from jaxgd.solver import optimality
+from jaxgd.methods import optax_states
+from jaxgd.problems.training import Extent, Training
+from jaxgd.solver import looks, optimality
 from jaxgd.solver.run import Iterate, Run
 from jaxgd.status import Cause, Status
 from jaxgd.trees import Params
@@ -29,7 +30,8 @@ STALL_STEPS = 33
 """How long x must stand still. The number is odd, so that a cycle of two is not a stall."""
 STALL_EPSILONS = 2
 RUNNING, UNJUDGED, UNEVALUATED = -1, -2, -3
-"""The statuses of a run that has not ended. It starts with one of the last two."""
+"""The statuses of a run that has not ended. It starts with one of the last two, and is unjudged
+again when it goes on after an end."""
 
 _MARGIN = 1.0001  # keeps the cheap check on the safe side of the review's rounding
 _EVALUATIONS_BETWEEN_REVIEWS = 4  # on minibatches a review costs one
@@ -215,19 +217,27 @@ class Termination:
     def suspects(self, at: Iterate, glance: Glance, verdict: Verdict) -> Array:
         """The cheap check: false only if the run certainly goes on from this iterate."""
         alarm = ~(glance.grad_norm < verdict.high)
-        alarm |= (glance.grad_norm <= verdict.low) & self.goal.thresholds_met(at)
-        if self.goal.can_stall:
+        alarm |= (glance.grad_norm <= verdict.low) & self.goal.thresholds_met(self.run.scored(at))
+        if self._can_stall(at):
             alarm |= glance.tiny_step & _may_anchor(at.steps)
         signs = [sign for sign in (glance.overflow, at.failed) if sign is not None]
         return functools.reduce(jnp.logical_or, signs, alarm)
 
-    def look(self, at: Iterate) -> Point:
-        at = self.run.evaluated(at)
+    def extent(self, at: Iterate) -> Array | None:
+        """On how many batches of a sample to review this iterate; None if always on all."""
+        return None
+
+    def point(self, at: Iterate, longest: Array | None) -> Point:
+        """`longest` is the largest `extent` in the tile."""
+        at = self.run.evaluated(self.run.scored(at))
         return Point(at, at.x, self.run.residual(at))
 
     def review(self, point: Point, glance: Glance, before: Verdict) -> Verdict:
-        """Give the run the status of this point, and set the band for the steps that follow."""
-        at, goal, is_first = point.iterate, self.goal, before.status != RUNNING
+        """Give the run the status of this point, and set the band for the steps that follow.
+
+        A run that ends keeps its band, so that under a larger budget it can be reviewed again.
+        """
+        at, goal, is_first = point.iterate, self.goal, point.iterate.steps == 0
         now = Reading(self.run.value(at), trees.norm(point.residual))
         first = trees.where(is_first, now, before.first)
         growth = DIVERGENCE * jnp.maximum(now.grad_norm, point.noise)
@@ -236,7 +246,8 @@ class Termination:
 
         finite = jnp.isfinite(now.value) & jnp.isfinite(now.grad_norm)
         finite &= jnp.isfinite(trees.max_abs(point.x))
-        stalled = self._stands_still(point, glance, before) | goal.is_lost(now)
+        still_for = self._still_for(point, glance, before)
+        stalled = (still_for == STALL_STEPS) | goal.is_lost(now)
         stalled |= False if at.failed is None else at.failed
         spent = at.steps >= self.max_steps
         diverged = ~is_first & self._has_diverged(point, glance, verdict, finite, stalled | spent)
@@ -257,10 +268,13 @@ class Termination:
         renewed = (now.grad_norm >= limit) & (now.value > first.value)
         renewed = is_first if self._linear_period > 1 else is_first | renewed
         high = jnp.where(renewed, jnp.where(growth > 0, growth / _MARGIN, jnp.inf), before.high)
+        low, high = trees.where(status < 0, (low, high), (before.low, before.high))
         verdict = verdict._replace(status=status, low=low, high=high, cause=cause)
         if before.anchor is None:
             return verdict
-        moves = (status >= 0) | _may_anchor(at.steps)
+        # The rate reads the end of a run from its anchor, but a stall that is under way keeps it.
+        is_stalling = (still_for > 0) & (still_for < STALL_STEPS)
+        moves = ((status >= 0) & ~is_stalling) | _may_anchor(at.steps)
         anchor = trees.where(moves, (point.x, at.steps), (before.anchor, before.anchor_step))
         return verdict._replace(anchor=anchor[0], anchor_step=anchor[1])
 
@@ -306,13 +320,19 @@ class Termination:
         """Whether what the last step saw explains a point that is not finite."""
         return False
 
-    def _stands_still(self, point: Point, glance: Glance, before: Verdict) -> Array:
-        """Entry by entry, so that a large coordinate cannot hide the progress of a small one."""
-        if before.anchor is None or not self.goal.can_stall:
-            return jnp.asarray(False)
+    def _can_stall(self, at: Iterate) -> bool:
+        return self.goal.can_stall and not optax_states.may_wait(at.state)
+
+    def _still_for(self, point: Point, glance: Glance, before: Verdict) -> Array:
+        """The steps since the anchor if x is still there, and else 0.
+
+        It goes entry by entry, so that a large coordinate cannot hide the progress of a small one.
+        """
+        if before.anchor is None or not self._can_stall(point.iterate):
+            return jnp.int32(0)
         rounding = STALL_EPSILONS * _epsilons(point.iterate.x) * abs(before.anchor)
-        still = jnp.all(abs(point.x - before.anchor) <= rounding)
-        return still & glance.tiny_step & (point.iterate.steps - STALL_STEPS == before.anchor_step)
+        still = jnp.all(abs(point.x - before.anchor) <= rounding) & glance.tiny_step
+        return jnp.where(still, point.iterate.steps - before.anchor_step, 0)
 
 
 class MinibatchTermination(Termination):
@@ -320,17 +340,28 @@ class MinibatchTermination(Termination):
     neither divergence nor convergence. The cheap check only watches for a wild minibatch."""
 
     def next_review(self, steps: Array) -> Array:
-        if self.run.options.fixed_length:
+        """Under `until` alone, `solver.looks` calls for a review once the thresholds are met."""
+        if not _needs_small_gradient(self.run):
             return super().next_review(steps)
-        period = _EVALUATIONS_BETWEEN_REVIEWS * cast(Training, self.run.problem).batches
-        period = jnp.maximum(jnp.int32(period), STALL_STEPS)
+        cost = _EVALUATIONS_BETWEEN_REVIEWS * cast(Training, self.run.problem).evaluation_cost
+        period = max(cost, STALL_STEPS) if cost else looks.finest_spacing(steps)
         return jnp.minimum(steps + period - steps % period, self.max_steps)
 
     def suspects(self, at: Iterate, glance: Glance, verdict: Verdict) -> Array:
         return ~(glance.grad_norm < verdict.high)
 
-    def look(self, at: Iterate) -> Point:
-        value, grad, noise = cast(Training, self.run.whole(at)).evaluate_with_noise(at.x)
+    def extent(self, at: Iterate) -> Array | None:
+        """The start of a run of fixed length only sets the scale of divergence."""
+        problem, options = cast(Training, self.run.problem), self.run.options
+        count = problem.batches.count
+        if problem.glimpse == count or not options.fixed_length or options.records_a_reading:
+            return None
+        return jnp.where((at.steps == 0) & (self.max_steps > 0), jnp.int32(problem.glimpse), count)
+
+    def point(self, at: Iterate, longest: Array | None) -> Point:
+        at, own = self.run.scored(at), self.extent(at)
+        extent = None if own is None or longest is None else Extent(own, longest)
+        value, grad, noise = cast(Training, self.run.whole(at)).evaluate_with_noise(at.x, extent)
         at = at._replace(value=value, grad=trees.ravel_real(at.x)[1](grad))
         return Point(
             at, at.x, grad if self.run.restriction is None else self.run.residual(at), noise
@@ -345,8 +376,13 @@ def termination(run: Run) -> Termination:
     options, goal = run.options, Goal(run)
     if not options.fixed_length:
         goal = ErrorEstimate(run) if options.tests_error else Tolerance(run)
-        goal = UnlessSeparable(goal) if run.problem.may_lack_minimiser else goal
+        if run.problem.may_lack_minimiser and (_needs_small_gradient(run) or not run.is_training):
+            goal = UnlessSeparable(goal)
     return (MinibatchTermination if run.is_training else Termination)(run, goal)
+
+
+def _needs_small_gradient(run: Run) -> bool:
+    return run.options.tol is not None or run.options.tests_error
 
 
 def _counts_steps(state: Any) -> bool:
