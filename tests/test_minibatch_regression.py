@@ -95,7 +95,7 @@ def test_the_gap_elsewhere():
     assert_allclose(fit.history["gap"][:2], [(Y @ Y - least) / 600, 0], atol=1e-12)
     with pytest.raises(ValueError, match="a constraint or a penalty moves"):
         solve(jaxgd.quadratic([1], [3]), gd(1), constraint=jaxgd.sets.box(0, 1), metrics=["gap"])
-    with pytest.raises(ValueError, match="need a known solution"):
+    with pytest.raises(ValueError, match="needs a known solution"):
         solve(logistic(X, LABELS), metrics=["gap"])
     own = solve(logistic(X, LABELS), gd(1), steps=0, metrics={"gap": lambda w: jnp.sum(w) + 5})
     assert own.metrics["gap"] == 5

@@ -98,7 +98,7 @@ def to_optax(method: Method) -> optax.GradientTransformationExtraArgs:
             function = _ValueFn(value_fn, params, extra)
         # Earlier links of a chain may have changed the updates, and a search needs the slope.
         plain = None if extra.get("grad") is updates else _floats(extra.get("grad"))
-        plain = plain if jax.tree.structure(plain) == jax.tree.structure(grad) else None
+        plain = plain if len({jax.tree.structure(tree) for tree in (plain, grad)}) == 1 else None
         oracle = Oracle(grad, value, function, unconditioned_grad=plain)
         step = method.step(_floats(x), state, oracle)
         if step.point is not None and params is None:

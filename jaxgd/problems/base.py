@@ -159,7 +159,7 @@ class Problem(Function):
         """The same problem with `minimiser` filled in."""
         if self.minimiser is None:
             raise ValueError(
-                'the metrics "distance" and "gap" need a known solution: pass minimiser= to '
+                'the metric "distance" or "gap" needs a known solution: pass minimiser= to '
                 "jaxgd.objective"
             )
         return self

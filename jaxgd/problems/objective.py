@@ -74,8 +74,16 @@ def objective(
         drawn = Batches()
     else:
         return Objective(*parts, has_aux=bool(has_aux), minimiser=minimiser)
-    options = as_seed(seed), drawn, state, bool(takes_key), evaluation_rows
-    return Training(*parts, *options, has_aux=bool(has_aux), minimiser=minimiser)
+    return Training(
+        *parts,
+        seed=as_seed(seed),
+        batches=drawn,
+        state=state,
+        takes_key=bool(takes_key),
+        evaluation_rows=evaluation_rows,
+        has_aux=bool(has_aux),
+        minimiser=minimiser,
+    )
 
 
 def _rows(args: tuple[Any, ...], batch_size: int, replace: bool) -> Rows:

@@ -13,9 +13,10 @@ from jax import Array, lax
 from jaxgd import trees
 from jaxgd.problems.training import Training
 from jaxgd.solver.run import Iterate, Run
+from jaxgd.trees import Scalar
 
 _FINEST_SHARE = 32
-_STEPS_FOR_EACH_OF_A_LOOK = 8
+_MOST_STEPS_BY_COST = 16  # between two looks, for each step that a look costs
 
 
 class Looks(NamedTuple):
@@ -46,7 +47,7 @@ def look(run: Run, at: Iterate, looks: Looks) -> tuple[Looks, Array]:
     since, first = trees.where(is_first, (steps, now), (looks.since, looks.first))
     left = functools.reduce(jnp.fmax, (_way_left(first[n], now[n], limits[n]) for n in limits))
     cost = cast(Training, run.problem).evaluation_cost
-    longest = jnp.minimum(steps - since, _STEPS_FOR_EACH_OF_A_LOOK * cost).astype(left.dtype)
+    longest = jnp.minimum(steps - since, _MOST_STEPS_BY_COST * cost).astype(left.dtype)
     # Progress tends to slow down, so half the steps that it would take so far are a safe wait.
     wait = jnp.fmin(left * (steps - since).astype(left.dtype) / 2, longest).astype(jnp.int32)
     spacing = jnp.maximum(_power_of_two(wait), finest_spacing(steps))
@@ -54,7 +55,7 @@ def look(run: Run, at: Iterate, looks: Looks) -> tuple[Looks, Array]:
     return Looks(steps + spacing - steps % spacing, since, first), met
 
 
-def _way_left(first: Array, now: Array, limit: Array) -> Array:
+def _way_left(first: Array, now: Array, limit: Scalar) -> Array:
     """From a metric to its limit, over the way that it has come. Positive ones fall by factors."""
     limit = jnp.asarray(limit, now.dtype)
     left, come = trees.where(
