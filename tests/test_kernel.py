@@ -279,6 +279,20 @@ def test_a_kernel_that_fails_leaves_the_sweep_to_xla_and_is_not_tried_again(monk
 
 
 @pytest.mark.slow
+def test_the_last_kernel_of_a_sweep_may_fail_as_it_is_launched(monkeypatch):
+    def refuse(*_):
+        raise RuntimeError("too many resources requested for launch")
+
+    def broken(code, runs, inputs, outputs):
+        return jax.pure_callback(refuse, list(outputs), *inputs)
+
+    launches = iter([mapping._launch, mapping._launch, broken])
+    monkeypatch.setattr(mapping, "_launch", lambda *args: next(launches)(*args))
+    runs = sweep(conditioned_quadratic, gd, kappa_map(1, kappa=1.0), steps=3)
+    assert (runs.attrs["loop"], list(launches)) == ("xla", [])
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("problem", "reason"),
     [

@@ -158,12 +158,13 @@ def compile_plan(
 
 
 def _try_kernel(run: Run, work: Workload, devices: Sequence[Any]) -> int:
-    """The lanes of a kernel that has compiled and launched, or else 0."""
+    """The lanes of kernels that have all compiled and launched, or else 0."""
     try:
         work = work._replace(lanes=_lanes(row_shapes(run), work))
         programs = _widest_that_fits(run, work, devices)[0]
-        rows = blank_rows(run, programs.layout)
-        programs.advance(rows, programs.init(rows), limit=0)
+        rows = programs.placed(blank_rows(run, programs.layout))
+        state, _ = programs.advance(rows, programs.init(rows), limit=0)
+        jax.block_until_ready(programs.solution(rows, state))
     except Exception as error:  # if the fault is the run's own, XLA's loop will raise it again
         _logger.info("XLA's loop runs in place of the GPU kernel: %r", error)
         return 0
