@@ -56,6 +56,7 @@ from .sweeps.api import solve_cell as solve_cell
 from .sweeps.api import sweep as sweep
 from .sweeps.pruning import halving as halving
 from .testing import assert_average_gap as assert_average_gap
+from .testing import assert_bound as assert_bound
 from .testing import assert_bregman_decrease as assert_bregman_decrease
 from .testing import assert_contraction as assert_contraction
 from .testing import assert_descent_lemma as assert_descent_lemma

@@ -16,15 +16,20 @@ from jaxgd.diagnosis.forecasts import (
     forecasts,
     reparametrisations,
 )
+from jaxgd.diagnosis.noise import with_noise
 from jaxgd.diagnosis.report import Diagnosis
 from jaxgd.diagnosis.roots import condition_number
 from jaxgd.diagnosis.wording import ratio
 from jaxgd.problems.base import Problem
 from jaxgd.problems.least_squares import LeastSquares
 from jaxgd.problems.logistic import Logistic
+from jaxgd.problems.minibatch_regression import MinibatchRegression
 from jaxgd.problems.objective import as_problem
 from jaxgd.problems.quadratic import ConstantHessian
+from jaxgd.theory.minibatches import is_noisy
 from jaxgd.trees import Params
+
+_LOCAL = "at the curvature found; elsewhere it may take far less"
 
 
 def diagnose(
@@ -38,7 +43,8 @@ def diagnose(
     """Say why descent is slow on a problem, how long each method will take, and what to run.
 
     A problem that is not quadratic is solved first, since the curvature at its minimiser sets
-    the rate. Beyond 2,048 unknowns only the extreme eigenvalues are used.
+    the rate. Beyond 2,048 unknowns only the extreme eigenvalues are used. On minibatches
+    of least squares it also gives SGD's stable step and the batch size that is worth having.
 
     Args:
         problem: a problem, or a plain function if `x0` is given.
@@ -55,7 +61,14 @@ def diagnose(
     problem = as_problem(problem, x0)
     if checks.is_traced(problem):
         raise TypeError("problem is traced: call diagnose outside jit and vmap")
-    tol = checks.fraction("tol", tol)
+    whole = problem.full_batch if isinstance(problem, MinibatchRegression) else problem
+    report = _without_noise(whole, names, checks.fraction("tol", tol), verify)
+    return with_noise(report, problem) if is_noisy(problem) else report
+
+
+def _without_noise(
+    problem: Problem, names: Sequence[str] | None, tol: float, verify: bool
+) -> Diagnosis:
     flat = in_one_vector(problem)
     checks.finite("x0", flat.x0)
     found = curvature(flat, _names(problem, names), may_sample=not verify)
@@ -88,6 +101,7 @@ def diagnose(
         forecasts=expected,
         code=_advice(expected),
         verify=verify,
+        step_caveat=None if quadratic or isinstance(problem, Logistic) else _LOCAL,
     )
 
 

@@ -19,7 +19,7 @@ class Finding(NamedTuple):
 
     Attributes:
         kind: "scale", "offset", "collinearity", "constant" or "rank" for columns; "separable",
-            "unbounded", "indefinite", "unsolved" or "precision" for the whole problem.
+            "unbounded", "indefinite", "unsolved", "precision" or "minibatch" for the whole problem.
         columns: the names of those to blame.
         message: the cause and its remedy.
     """

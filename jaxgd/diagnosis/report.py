@@ -40,7 +40,7 @@ class Diagnosis:
         kappa_at_solution: for a loss that is not quadratic, less any flat directions.
         kappa_with_intercept: for a regression without one, what the other model would have with
             its columns centred and rescaled.
-        max_stable_step: of gradient descent, 2/L.
+        max_stable_step: of gradient descent, 2/L; for least squares on minibatches, that of SGD.
         best_step: of gradient descent, 2/(L + μ).
         findings: the causes of trouble, each with a `kind`, `columns` and a `message`.
         tol: the share of the starting distance that the forecasts are for.
@@ -50,6 +50,10 @@ class Diagnosis:
         code: the line to run: the fastest forecast, or the default solver if none is practical.
             It never changes the model.
         verify: whether the forecasts were run.
+        step_caveat: where `max_stable_step` holds, unless it does everywhere.
+        is_noisy: the problem has minibatches or random keys, which the forecasts leave out.
+        critical_batch_size: for least squares on minibatches, the least one whose stable step is
+            half that of the full batch. No larger one can double it.
     """
 
     model: str
@@ -69,6 +73,9 @@ class Diagnosis:
     forecasts: tuple[Forecast, ...]
     code: str | None
     verify: bool
+    step_caveat: str | None = None
+    is_noisy: bool = False
+    critical_batch_size: int | None = None
 
     @property
     def separable(self) -> bool:
@@ -137,7 +144,7 @@ def _sections(report: Diagnosis) -> Iterator[RenderableType]:
     if report.forecasts:
         yield _heading(
             f"Steps to cut the distance to the solution to {wording.tolerance(report.tol)} "
-            f"of its start{_CAVEATS[report.accuracy]}"
+            f"of its start{_CAVEATS[report.accuracy]}{', without noise' * report.is_noisy}"
         )
         yield _forecasts(report)
     if report.confirmed is not None:
@@ -162,7 +169,10 @@ def _curvature(report: Diagnosis) -> Iterator[tuple[str, str]]:
     if report.rank is not None and report.rank < report.unknowns:
         yield "rank deficient", f"rank {report.rank:,} of {report.unknowns:,}"
     if report.max_stable_step is not None:
-        yield "gradient step", _step_sizes(report.max_stable_step, report.best_step)
+        steps = _step_sizes(report.max_stable_step, report.best_step)
+        yield "gradient step", ", ".join(filter(None, [steps, report.step_caveat]))
+    if report.critical_batch_size is not None:
+        yield "batch size", f"little is gained beyond {report.critical_batch_size:,}"
 
 
 def _step_sizes(edge: float, best: float | None) -> str:

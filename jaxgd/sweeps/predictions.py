@@ -22,8 +22,10 @@ from jaxgd.sweeps.dataset import (
     Results,
 )
 from jaxgd.sweeps.grid import Runs, as_slice
+from jaxgd.sweeps.mean_squares import MeanSquares
 from jaxgd.theory.linearization import recurrence_or_nan
 from jaxgd.theory.measurement import WINDOW
+from jaxgd.theory.minibatches import obstacle
 from jaxgd.theory.periods import Coefficients, first_steps, period_factors
 from jaxgd.theory.roots import roots
 from jaxgd.theory.spectra import modes_under
@@ -112,6 +114,8 @@ class Predictor:
             m.preconditioner() is None and (m.is_linear or m.repeats_after not in (1, None))
             for m in predictable
         )
+        self._mean_squares = MeanSquares(problems.grid, options, results)
+        self._recurrences: dict[tuple[Any, ...], Recurrence | None] = {}
         self._method_axes = methods.axes
         self._mode_axes = problems.axes + ([] if all(plain) else methods.concrete)
 
@@ -124,6 +128,8 @@ class Predictor:
         basis: Eigenbasis | None,
     ) -> np.ndarray | None:
         """Record what theory says of the runs; return their rough lengths, if there are any."""
+        if obstacle(example) is None:
+            self._add_mean_squares(runs, example, problems, family)
         law = self._law(family, example) if example.is_quadratic else None
         if law is None:
             return None
@@ -145,6 +151,17 @@ class Predictor:
         """Until all predictions are recorded."""
         while self._pending:
             list(self._pending.pop())
+        self._mean_squares.record()
+
+    def _add_mean_squares(
+        self, runs: Runs, example: Problem, problems: Table, family: Family
+    ) -> None:
+        method, key = family.example, (family, example.start.shape, example.start.dtype)
+        if method.has_linear_rate and method.repeats_after == 1 and method.preconditioner() is None:
+            if key not in self._recurrences:  # deriving one is slow, and each batch size needs it
+                self._recurrences[key] = _recurrence(family, example.start)
+            if (recurrence := self._recurrences[key]) is not None:
+                self._mean_squares.add(runs, problems, example, recurrence)
 
     def _law(self, family: Family, example: Problem) -> Law | None:
         period = family.example.repeats_after

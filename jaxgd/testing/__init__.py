@@ -3,6 +3,7 @@
 from jaxgd.testing.contraction import Checked, assert_contraction
 from jaxgd.testing.inequalities import (
     assert_average_gap,
+    assert_bound,
     assert_bregman_decrease,
     assert_descent_lemma,
     assert_smooth,
@@ -11,6 +12,7 @@ from jaxgd.testing.inequalities import (
 __all__ = [
     "Checked",
     "assert_average_gap",
+    "assert_bound",
     "assert_bregman_decrease",
     "assert_contraction",
     "assert_descent_lemma",

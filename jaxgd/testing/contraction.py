@@ -11,8 +11,10 @@ import xarray as xr
 from jaxgd import checks
 from jaxgd.problems.base import Problem
 from jaxgd.solver.solution import Solution
+from jaxgd.sweeps.mean_squares import FEWEST_SEEDS
 from jaxgd.testing.comparisons import SENTENCES, Comparison
-from jaxgd.testing.failure import Finding, assertion, nothing_checked
+from jaxgd.testing.failure import CELLS_SHOWN, Finding, assertion, nothing_checked
+from jaxgd.testing.means import check_means
 from jaxgd.testing.paths import ScaledModes
 from jaxgd.testing.records import Quadratics, Schedules, as_record, cell_name, grid_names, per_cell
 from jaxgd.testing.replay import with_replays
@@ -28,7 +30,11 @@ from jaxgd.theory.roots import namespace
 
 Claim: TypeAlias = float | np.ndarray | xr.DataArray | Callable[..., Any] | None
 
-_CELLS_SHOWN = 5
+_NO_MEAN = (
+    "on minibatches only the mean over seeds is predicted. That takes a sweep of least_squares "
+    f"with steps= and a seed axis of at least {FEWEST_SEEDS}, at a step size well inside the edge, "
+    "and a gap that is clear of the rounding of the value"
+)
 _NO_THEORY = (
     "theory needs a linear method and a run that neither rounding nor chaos swamps. Pass problem= "
     "and method= for a sweep on a problem that is not quadratic, or for a solution that came out "
@@ -78,6 +84,9 @@ def assert_contraction(
     the eigenvalues say that the measured rate has settled, that must match the predicted rate.
     If the problem is not quadratic, the rate is that of the Hessian at the run's minimiser.
 
+    In a sweep of SGD on least squares, the mean of f − f* over the seeds must be the predicted
+    one. A correct method fails that at most once in a thousand calls.
+
     Like chex's assertions it takes `custom_message` and the like, and works under `chex.chexify`.
 
     Args:
@@ -85,7 +94,7 @@ def assert_contraction(
         expected: the rate you expect: a number, an array, or a function of grid names.
         at_most: likewise, a rate that must not be exceeded. These two are held against the
             recurrence that a run has just been shown to follow, or else against what it measured.
-        rtol: the error allowed in a rate, as a share of its distance from 1.
+        rtol: the error allowed in a rate, as a share of its distance from 1; or in a mean.
         problem: for a `Solution` that came out of `jit` or `vmap`, the problem it solved. For a
             sweep on a problem that is not quadratic, that problem or its builder.
         method: likewise, the method or its builder.
@@ -114,9 +123,18 @@ def assert_contraction(
         record.runs._replace(rtol=rtol, **claims), record.recurrence, rows, replayed
     )
     facts = record.quadratics, record.schedules, evidence, record.derived
-    report, findings = _judge_traced(facts) if checks.is_traced(facts) else _judge(facts, cells)
+    in_means, of_means = check_means(runs, rtol)
+    report, findings = (
+        _judge_traced(facts) if checks.is_traced(facts) else _judge(facts, cells, in_means)
+    )
     reason = record.refusal and f"{record.refusal}. Pass expected= or at_most=, to check its rate"
-    return report, [*findings, nothing_checked(report.checked == 0, reason or _NO_THEORY)]
+    if isinstance(runs, xr.Dataset) and "noise_floor" in runs:
+        reason = _NO_MEAN
+    return report, [
+        *findings,
+        *of_means,
+        nothing_checked(report.checked == 0, reason or _NO_THEORY),
+    ]
 
 
 def _claimed(name: str, claim: Any, cells: xr.DataArray) -> Any:
@@ -134,8 +152,8 @@ def _claimed(name: str, claim: Any, cells: xr.DataArray) -> Any:
         raise ValueError(f"{name} does not fit the runs, {dict(cells.sizes)}: {error}") from None
 
 
-def _count(evidence: Evidence, found: Screened, derived: Any) -> Checked:
-    checked = found.follows | found.has_rate | (found.miss > 1)
+def _count(evidence: Evidence, found: Screened, derived: Any, in_means: Any = False) -> Checked:
+    checked = found.follows | found.has_rate | (found.miss > 1) | in_means
     masks = ~np.isnan(evidence.runs.steps), checked, found.has_rate, found.follows & derived
     return Checked(*(int(np.count_nonzero(mask)) for mask in masks))
 
@@ -147,12 +165,14 @@ def _on_host(
     return table, with_schedules(table, *jax.tree.map(np.asarray, (schedules, evidence)))
 
 
-def _judge(facts: tuple[Any, ...], cells: xr.DataArray) -> tuple[Checked, list[Finding]]:
+def _judge(
+    facts: tuple[Any, ...], cells: xr.DataArray, in_means: Any
+) -> tuple[Checked, list[Finding]]:
     (table, evidence), derived = _on_host(*facts[:-1]), facts[-1]
     found = screen(table, evidence)
-    report, failed = _count(evidence, found, derived), np.flatnonzero(found.miss > 1)
+    report, failed = _count(evidence, found, derived, in_means), np.flatnonzero(found.miss > 1)
     lines = [f"{len(failed):,} of {report.checked:,} checked runs do not contract as they should:"]
-    for run in failed[np.argsort(-found.miss[failed], kind="stable")[:_CELLS_SHOWN]]:
+    for run in failed[np.argsort(-found.miss[failed], kind="stable")[:CELLS_SHOWN]]:
         name, numbers = first_failure(table, evidence, run)
         lines.append(f"  {cell_name(cells, run)}: {SENTENCES[name].format(**numbers._asdict())}")
     return report, [Finding(len(failed) > 0, "\n".join(lines))]

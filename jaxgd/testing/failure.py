@@ -12,6 +12,9 @@ from jaxgd import checks
 
 T = TypeVar("T")
 
+CELLS_SHOWN = 5
+"""How many of its failures a message names."""
+
 
 class Finding(NamedTuple):
     """One way to fail. The sentence is a format string, filled in from `numbers`."""
@@ -34,12 +37,12 @@ def _asserts_are_disabled() -> bool:
     return True
 
 
-def _escaped(text: str) -> str:
+def escaped(text: str) -> str:
     return text.replace("{", "{{").replace("}", "}}")
 
 
 def _text(finding: Finding) -> str:
-    return _escaped(finding.sentence) if finding.numbers is None else finding.sentence
+    return escaped(finding.sentence) if finding.numbers is None else finding.sentence
 
 
 def assertion(
@@ -64,7 +67,7 @@ def assertion(
                 return when_disabled
             result, findings = fn(*args, **kwargs)
             values, note = list(custom_message_format_vars), custom_message or ""
-            note = note if values else _escaped(note)
+            note = note if values else escaped(note)
             for finding in findings:
                 if checks.is_traced(finding.failed):
                     _check_traced(fn.__name__, finding, note, values)
@@ -83,7 +86,7 @@ def _check_traced(name: str, finding: Finding, note: str, values: list[Any]) -> 
     # This never fails, but outside `chexify` it raises chex's own error, which says what to do.
     chex.assert_tree_all_finite(jnp.where(finding.failed, 1.0, 0.0))
     if not checks.is_traced(values):
-        note, values = _escaped(note.format(*values)), []
+        note, values = escaped(note.format(*values)), []
     # `chexify` knows its own failures by this opening.
     text = f"[Chex] chexify assertion '{name}' failed: {_text(finding)}."
     numbers: dict[str, Any] = {

@@ -6,12 +6,13 @@ Each assertion returns how many inequalities it checked, and follows chex's conv
 """
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import xarray as xr
 from jax import Array
 from jax.scipy.special import kl_div
 
@@ -20,7 +21,8 @@ from jaxgd.methods.mirror import DEFAULT_START, MAX_EXPONENT
 from jaxgd.problems.base import Problem
 from jaxgd.problems.objective import objective
 from jaxgd.solver.solution import Solution
-from jaxgd.testing.failure import Finding, assertion, nothing_checked
+from jaxgd.testing.failure import Finding, assertion, escaped, nothing_checked
+from jaxgd.testing.records import cell_name, grid_names
 from jaxgd.theory.roots import namespace
 from jaxgd.trees import Params
 
@@ -32,7 +34,14 @@ _ROUNDING = 64  # epsilons, of the terms of an inequality
 _POWER_STEPS = 100
 
 
-def _check(claim: str, unit: str, sides: Any, real: Any = True, **numbers: Any) -> Result:
+def _check(
+    claim: str,
+    unit: str,
+    sides: Any,
+    real: Any = True,
+    label: Callable[[Any], Any] = lambda place: place,
+    **numbers: Any,
+) -> Result:
     """Whether left ≤ right + rounding in each `real` entry. `numbers` fill in the claim."""
     xp = namespace(sides, real)
     left, right, rounding, real = (xp.ravel(a) for a in xp.broadcast_arrays(*sides, real))
@@ -47,7 +56,7 @@ def _check(claim: str, unit: str, sides: Any, real: Any = True, **numbers: Any) 
             f"{claim} fails at {{failures:,}} of {{count:,}} {unit}s; worst is {unit} {{worst}}, "
             "with {left:.9g} above {right:.9g}"
         )
-        numbers |= {"failures": failures, "count": count, "worst": worst}
+        numbers |= {"failures": failures, "count": count, "worst": label(worst)}
         numbers |= {"left": left[worst], "right": right[worst]}
         findings.append(Finding(failures > 0, sentence, numbers))
     return count if xp is jnp else int(count), findings
@@ -194,6 +203,90 @@ def assert_average_gap(
     value = problem(average)
     rounding = _ROUNDING * trees.epsilon(value) * abs(value)
     return _check("f − f* ≤ RG/√T", "mean", (value - f_min, bound, rounding))
+
+
+class _Curves(NamedTuple):
+    """Histories of a metric, with the records along the last axis.
+
+    Attributes:
+        at: the step of each record.
+        steps: where each run ended.
+        value: its last value.
+        settings: the grid's coordinates that a bound asks for, by name.
+        label: from a place among all the records to its name.
+    """
+
+    values: Any
+    at: Any
+    steps: Any
+    value: Any
+    settings: dict[str, Any]
+    label: Callable[[Any], Any]
+
+
+def _curves(runs: Any, metric: str, bound: Any) -> _Curves:
+    if not isinstance(runs, Solution | xr.Dataset):
+        raise TypeError(
+            f"runs must come from jaxgd.solve or jaxgd.sweep, not {type(runs).__name__}"
+        )
+    if not (metric in runs.history if isinstance(runs, Solution) else f"history_{metric}" in runs):
+        raise ValueError(f"runs has no history of {metric!r}: record it with history={metric!r}")
+    if isinstance(runs, Solution):
+        values, at = runs.history[metric], runs.history["step"]
+        if np.shape(values) != np.shape(at):
+            raise ValueError(f"the metric {metric!r} must be one number a step")
+        return _Curves(values, at, runs.steps, runs.value, {}, lambda place: at.ravel()[place])
+    cells, at = runs["steps"], np.atleast_1d(runs["iteration"])
+
+    def by_cell(variable: xr.DataArray, **inner: int) -> np.ndarray:
+        return variable.variable.set_dims({**cells.sizes, **inner}).values
+
+    def label(place: Any) -> str:
+        return f"{at[place % len(at)]} of {cell_name(cells, place // len(at))}"
+
+    names = grid_names("bound", bound, cells, skip=1) if callable(bound) else []
+    settings = {name: by_cell(cells[name], iteration=1) for name in names}
+    values = by_cell(runs[f"history_{metric}"], iteration=len(at))
+    return _Curves(values, at, cells.values, by_cell(runs["value"]), settings, label)
+
+
+@assertion(when_disabled=0)
+def assert_bound(
+    runs: Solution | xr.Dataset, bound: Any, metric: str = "gap", *, atol: float = 0.0
+) -> Result:
+    """Assert that a recorded metric is at or under a curve at every step.
+
+    Args:
+        runs: from `solve` or `sweep`, with a history of the metric.
+        bound: a function of an array of steps and, for a sweep, of any grid names that it takes
+            next. Or else a number, or one for each record.
+        metric: f − f* by default.
+        atol: what the metric may be off by, beyond the rounding of its first record.
+
+    >>> import jaxgd
+    >>> problem = jaxgd.conditioned_quadratic(100, dim=4)  # L = 1 and ‖x₀ − x*‖² = 4
+    >>> run = jaxgd.solve(problem, jaxgd.fista(1, restart=False), steps=50, history="gap")
+    >>> jaxgd.assert_bound(run, lambda k: 2 * 4 / (k + 1) ** 2)
+    51
+    """
+    values, at, steps, value, settings, label = _curves(runs, metric, bound)
+    xp, atol = namespace(values, at), checks.at_least("atol", atol, 0)
+    eps, values, at = trees.epsilon(values), xp.asarray(values, float), xp.asarray(at, float)
+    with np.errstate(
+        divide="ignore", over="ignore"
+    ):  # a bound such as 1/k is infinite at the start
+        curve = bound(at, **settings) if callable(bound) else bound
+    xp = namespace(values, curve)
+    try:
+        curve = xp.broadcast_to(xp.asarray(curve, float), values.shape)
+    except ValueError as error:
+        raise ValueError(f"bound does not fit the history of {metric!r}: {error}") from None
+    size = abs(values[..., :1])
+    if metric in ("gap", "value"):  # a gap may be the difference of two values
+        size += xp.fmin(abs(xp.asarray(value, float)[..., None]), size / (_ROUNDING * eps) ** 0.5)
+    real = at <= xp.asarray(steps, float)[..., None]
+    sides = values, curve, atol + _ROUNDING * eps * size
+    return _check(f"the bound on {escaped(metric)}", "step", sides, real, label)
 
 
 @assertion(when_disabled=0)

@@ -1,5 +1,6 @@
 """What a method will do on a quadratic, worked out from its `Recurrence` and the eigenvalues."""
 
+from jaxgd.theory.minibatches import MeanSquare, mean_square
 from jaxgd.theory.rates import (
     Regime,
     descent_angle,
@@ -16,6 +17,7 @@ from jaxgd.theory.rates import (
 from jaxgd.theory.trajectory import forecast_steps, modal_errors
 
 __all__ = [
+    "MeanSquare",
     "Regime",
     "descent_angle",
     "error_bound",
@@ -24,6 +26,7 @@ __all__ = [
     "gap_bounds",
     "max_stable_curvature",
     "max_stable_step",
+    "mean_square",
     "modal_errors",
     "mode_factors",
     "mode_regimes",

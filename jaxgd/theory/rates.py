@@ -15,7 +15,8 @@ from jaxgd.methods.optax_bridge import as_method
 from jaxgd.methods.schedules import Periodic
 from jaxgd.problems.base import Problem
 from jaxgd.problems.quadratic import ConstantHessian
-from jaxgd.theory.linearization import Linearized, declared_recurrence, recurrence_of
+from jaxgd.theory.linearization import Linearized, NoRate, declared_recurrence, recurrence_of
+from jaxgd.theory.minibatches import is_noisy, mean_square, obstacle
 from jaxgd.theory.periods import Coefficients, first_transitions, one_period, period_factors
 from jaxgd.theory.roots import namespace, roots, stable_curvature
 from jaxgd.theory.spectra import spectrum
@@ -59,6 +60,7 @@ def predict_rate(method: Any, eigenvalues: Any, *, at: Params = None) -> Any:
 
     Given a problem in place of the eigenvalues, it takes those of its Hessian, with the method's
     preconditioner. At a minimiser `at` of a function that is not quadratic, that is the local rate.
+    For least squares on minibatches it is the rate of `mean_square`.
 
     Raises:
         ValueError: with the reason, if there is no fixed linear rate, as for Adam or a
@@ -73,6 +75,14 @@ def predict_rate(method: Any, eigenvalues: Any, *, at: Params = None) -> Any:
     if not isinstance(eigenvalues, Problem):
         return mode_factors(method, eigenvalues).max()
     problem, method = eigenvalues, as_method(method)
+    if is_noisy(problem):
+        if (reason := obstacle(problem)) is None:
+            return np.float64(mean_square(method, problem).rate)
+        raise NoRate(
+            "the noise of minibatches or random keys can make a step diverge that is stable "
+            f"without it, and for a prediction {reason}. For the rate without noise, pass the "
+            "eigenvalues that jaxgd.spectrum gives"
+        )
     mode_factors(method, 1.0, like=problem.start)  # refuse before paying for a spectrum
     if at is None and not isinstance(problem, ConstantHessian):
         raise ValueError("at is needed: the rate depends on the Hessian at the minimiser")
