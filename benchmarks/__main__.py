@@ -20,6 +20,7 @@ SUITES = {
         name: (name,)
         for name in (
             "functions",
+            "schedules",
             "networks",
             "pruning",
             "compiled",

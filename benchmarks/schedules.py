@@ -17,6 +17,7 @@ HEADER = ("Sweep", "jaxgd", "vmap", "Lead", "First call")
 DIM, MAX_STEPS = 32, 10_000
 KAPPAS = np.geomspace(2, 1e3, 32)
 SCALES = np.linspace(0.005, 1.1, 512)
+ROWS, BATCH_SIZES, SEEDS, SGD_STEPS = 5000, [1, 4, 16, 64], 32, 2000
 
 
 def _short_and_long(kappa: Any, scale: Any) -> Any:
@@ -45,27 +46,75 @@ def _periodic_with_jaxgd(steps: Callable[..., Any], tol: float) -> Callable[[], 
 
 
 def _periodic_by_hand(steps: Callable[..., Any], tol: float) -> Callable[[], Answer]:
-    """The runs share one counter, and one that has ended is masked by a step of zero."""
+    """As in `contenders`, it tests a gradient as it steps away from it."""
 
-    def one(eigenvalues: Any, sizes: Any, start: Any, k: Any, x: Any, count: Any) -> Any:
-        grad = eigenvalues * x - eigenvalues
-        norm = jnp.linalg.norm(grad)
-        going = (norm > tol * start) & (norm < 1e6 * start) & (count < MAX_STEPS)
-        return x - jnp.where(going, sizes[k % len(sizes)], 0) * grad, count + going, norm, going
+    def one(kappa: Any, scale: Any) -> Answer:
+        eigenvalues, sizes = kappa ** jnp.linspace(-1, 0, DIM), steps(kappa, scale).values
+        start = jnp.linalg.norm(eigenvalues)
 
-    def whole(kappas: Any, scales: Any) -> Answer:
-        eigenvalues = kappas[:, None] ** jnp.linspace(-1, 0, DIM)
-        sizes, start = jax.vmap(steps)(kappas, scales).values, jnp.linalg.norm(eigenvalues, axis=1)
-        advance = partial(jax.vmap(one, (0, 0, 0, None, 0, 0)), eigenvalues, sizes, start)
-        first = 0, 0 * eigenvalues, jnp.zeros(len(start), int), start, start > 0
-        _, x, count, norm, _ = jax.lax.while_loop(
-            lambda carry: carry[-1].any(), lambda c: (c[0] + 1, *advance(*c[:3])), first
-        )
-        return Answer(norm <= tol * start, count, jnp.sum(eigenvalues * x * (x / 2 - 1), axis=1))
+        def step(carry: Any) -> Any:
+            count, x, _ = carry
+            grad = eigenvalues * x - eigenvalues
+            return count + 1, x - sizes[count % len(sizes)] * grad, jnp.linalg.norm(grad)
+
+        def running(carry: Any) -> Any:
+            return (carry[0] <= MAX_STEPS) & (carry[2] > tol * start) & (carry[2] < 1e6 * start)
+
+        count, x, norm = jax.lax.while_loop(running, step, (0, jnp.zeros(DIM), start))
+        return Answer(norm <= tol * start, count - 1, jnp.sum(eigenvalues * x * (x / 2 - 1)))
 
     axes = jax.device_put([axis.ravel() for axis in np.meshgrid(KAPPAS, SCALES, indexing="ij")])
-    compiled = peer_jit(whole)
+    compiled = peer_jit(jax.vmap(one))
     return lambda: jax.device_get(compiled(*axes))
+
+
+def _regression(dim: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """X, y, and step sizes that go past the edge of the full batch."""
+    rng = np.random.default_rng(dim)
+    X = rng.normal(size=(ROWS, dim)) * np.geomspace(0.3, 1, dim)
+    return X, X @ rng.normal(size=dim) + rng.normal(size=ROWS), np.geomspace(0.003, 2.5, 64)
+
+
+def _sgd_with_jaxgd(dim: int) -> Callable[[], Any]:
+    """The whole public call, with its statuses, predictions and Dataset."""
+    X, y, sizes = _regression(dim)
+    grid = {"batch_size": BATCH_SIZES, "seed": np.arange(SEEDS), "step_size": sizes}
+
+    def problem(batch_size: int, seed: int) -> Any:
+        return jaxgd.least_squares(X, y, batch_size=batch_size, seed=seed)
+
+    return lambda: sweep(problem, jaxgd.gd, grid, steps=SGD_STEPS, progress=False).value.values
+
+
+def _sgd_by_hand(dim: int) -> Callable[[], Any]:
+    """It draws jaxgd's rows, all before its loop, and the runs of one seed share them."""
+    X, y, sizes = _regression(dim)
+    draws = [jaxgd.least_squares(X, y, batch_size=size).batches.drawn for size in BATCH_SIZES]
+
+    def one(drawn: Callable[..., Any], X: Any, y: Any, seed: Any, size: Any) -> Any:
+        def step(w: Any, rows: Any) -> Any:
+            return w - size / len(rows) * ((X[rows] @ w - y[rows]) @ X[rows]), None
+
+        rows = jax.vmap(drawn, (None, 0))(seed, jnp.arange(SGD_STEPS, dtype=jnp.int32))
+        return jnp.mean((X @ jax.lax.scan(step, jnp.zeros(dim), rows)[0] - y) ** 2) / 2
+
+    def whole(X: Any, y: Any, seeds: Any, sizes: Any) -> Any:
+        each = (jax.vmap(partial(one, drawn, X, y), (None, 0)) for drawn in draws)
+        return jnp.stack([jax.vmap(own, (0, None))(seeds, sizes) for own in each])
+
+    compiled, arguments = (
+        peer_jit(whole),
+        jax.device_put((X, y, np.arange(SEEDS, dtype=np.uint32), sizes)),
+    )
+    return lambda: jax.device_get(compiled(*arguments))
+
+
+def _check_values(ours: np.ndarray, theirs: np.ndarray) -> None:
+    """The same runs blow up, and the others end at the same value."""
+    settled, blown = theirs < 10, ~(theirs < 1e20)
+    if not (0.5 < settled.mean() < 1 and not (ours[blown] < 1e3).any()):
+        raise AssertionError(f"{settled.sum()} runs settled, against {(ours < 10).sum()}")
+    np.testing.assert_allclose(ours[settled], theirs[settled], 1e-2 if ours.itemsize == 4 else 1e-8)
 
 
 def prepare(contender: Callable[..., Any], x64: bool, *arguments: Any) -> Callable[[], Any]:
@@ -74,11 +123,14 @@ def prepare(contender: Callable[..., Any], x64: bool, *arguments: Any) -> Callab
 
 
 _PERIODIC = _periodic_with_jaxgd, _periodic_by_hand, check_agreement
+_SGD = _sgd_with_jaxgd, _sgd_by_hand, _check_values
 WORKLOADS: dict[str, tuple[Any, ...]] = {
     "κ map 32 × 512, d = 32, two steps": (*_PERIODIC, True, _short_and_long, 1e-6),
     "κ map 32 × 512, d = 32, 16 silver steps": (*_PERIODIC, True, _silver, 1e-6),
     "κ map 32 × 512, d = 32, two steps, float32": (*_PERIODIC, False, _short_and_long, 1e-3),
     "κ map 32 × 512, d = 32, 16 silver steps, float32": (*_PERIODIC, False, _silver, 1e-3),
+    "SGD map 64 × 4 × 32 seeds, 5,000 × 10": (*_SGD, True, 10),
+    "SGD map 64 × 4 × 32 seeds, 5,000 × 10, float32": (*_SGD, False, 10),
 }
 
 

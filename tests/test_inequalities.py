@@ -102,3 +102,41 @@ def test_each_assertion_under_chexify():
         assert int(count) == int(wanted)
         with pytest.raises(AssertionError, match=f"failed: {message}"):
             chexified(wrong)
+
+
+def test_a_bound_holds_where_it_is_tight_and_fails_just_below():
+    """Under gd(1/2), the gap of x²/2 from 4 is 8/4ᵏ."""
+    run = jaxgd.solve(jaxgd.quadratic([1], x0=[4]), jaxgd.gd(0.5), steps=9, history="gap")
+    assert (
+        jaxgd.assert_bound(run, lambda k: 8 / 4**k)
+        == jaxgd.assert_bound(run, lambda k: 2 / k)
+        == 10
+    )
+    with pytest.raises(
+        AssertionError, match=r"1 of 10 steps; worst is step 3, with 0\.125 above 0\.124"
+    ):
+        jaxgd.assert_bound(run, lambda k: np.where(k == 3, 0.124, 8))
+    with pytest.raises(AssertionError, match="10 of 10"):
+        jaxgd.assert_bound(run, np.nan)
+    with pytest.raises(ValueError, match="record it with history='distance'"):
+        jaxgd.assert_bound(run, 1, "distance")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("x64", [True, False])
+def test_accelerated_gaps_keep_their_bound_on_a_thousand_problems(x64):
+    """Each has L = 1, and starts √8 from its minimiser. Without momentum the bound is broken."""
+
+    def run(method):
+        grid = {"kappa": np.geomspace(1, 1e6, 1000), "dim": 8}
+        with jax.enable_x64(x64):
+            return jaxgd.sweep(jaxgd.conditioned_quadratic, method, grid, steps=400, history="gap")
+
+    def bound(k):
+        return 2 * 8 / (k + 1) ** 2
+
+    assert jaxgd.assert_bound(run(jaxgd.nesterov(1, lambda k: k / (k + 3))), bound) == 401_000
+    plain = run(jaxgd.gd(1))
+    assert jaxgd.assert_bound(plain, lambda k, kappa: 4 * (1 - 1 / kappa) ** (2 * k)) == 401_000
+    with pytest.raises(AssertionError, match=r"worst is step \d+ of kappa="):
+        jaxgd.assert_bound(plain, bound)
