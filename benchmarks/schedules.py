@@ -110,9 +110,13 @@ def _sgd_by_hand(dim: int) -> Callable[[], Any]:
 
 
 def _check_values(ours: np.ndarray, theirs: np.ndarray) -> None:
-    """The same runs blow up, and the others end at the same value."""
-    settled, blown = theirs < 10, ~(theirs < 1e20)
-    if not (0.5 < settled.mean() < 1 and not (ours[blown] < 1e3).any()):
+    """The same runs blow up, and the others end at the same value.
+
+    jaxgd stops a run whose gradient has grown a millionfold. One in a thousand may come back.
+    """
+    came_back = (theirs < 10) & (ours > 1e10)
+    settled, blown = (theirs < 10) & ~came_back, ~(theirs < 1e20)
+    if settled.mean() < 0.5 or came_back.mean() > 1e-3 or (ours[blown] < 1e3).any():
         raise AssertionError(f"{settled.sum()} runs settled, against {(ours < 10).sum()}")
     np.testing.assert_allclose(ours[settled], theirs[settled], 1e-2 if ours.itemsize == 4 else 1e-8)
 

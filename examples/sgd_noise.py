@@ -11,7 +11,7 @@ X = rng.normal(size=(2000, 10)) * np.geomspace(0.5, 1, 10)
 y = X @ rng.normal(size=10) + rng.normal(size=2000)
 
 
-def problem(batch_size, seed=0):
+def problem(batch_size: int, seed: int = 0) -> jaxgd.Problem:
     return jaxgd.least_squares(X, y, batch_size=batch_size, seed=seed)
 
 
@@ -30,7 +30,7 @@ step_edges = np.geomspace(steps[0], steps[-1], 2 * len(steps) - 1)[
     [0, *range(1, 2 * len(steps) - 1, 2), -1]
 ]
 mesh = left.pcolormesh(step_edges, 2.0 ** np.arange(-0.5, len(sizes)), gap, **colours)
-figure.colorbar(mesh, ax=left, label="mean $f - f^*$ after 2,000 steps", extend="both", pad=0.02)
+figure.colorbar(mesh, ax=left, extend="both", pad=0.02)
 left.plot(edges, sizes, "o-", color="black", markerfacecolor="white", label="predicted edge")
 left.axvline(2 / jaxgd.spectrum(jaxgd.least_squares(X, y)).max, color="black", ls=":", label="2/L")
 left.axhline(critical, color="white", linestyle="--", label="critical batch size")
@@ -40,14 +40,17 @@ left.tick_params(axis="y", which="minor", left=False)
 left.text(1.05, 1, "diverged", ha="center", va="center")
 left.legend(loc="upper left", facecolor="0.85", framealpha=1)
 
-for size, marker in zip((1, 4, 16, 64), "os^D", strict=True):
+for size, marker, colour in zip((1, 4, 16, 64), "os^D", ("C0", "C1", "C4", "C3"), strict=True):
     own = {"batch_size": size}
-    (dots,) = right.loglog(steps, gap.sel(own), marker, markersize=4, label=f"batch size {size}")
+    right.loglog(
+        steps, gap.sel(own), marker, color=colour, markersize=4, label=f"batch size {size}"
+    )
     fine = edges[sizes.index(size)] * (1 - np.geomspace(1e-3, 0.2, 8))[::-1]
     near = [jaxgd.theory.mean_square(jaxgd.gd(step), problem(size)).noise_floor for step in fine]
     far = runs.noise_floor.sel(own).sel(step_size=slice(fine[0]))
-    right.loglog([*far.step_size, *fine], [*far, *near], color=dots.get_color(), linewidth=1)
+    right.loglog([*far.step_size, *fine], [*far, *near], color=colour, linewidth=1)
 right.plot([], [], color="0.3", linewidth=1, label="predicted floor")
-right.set(xlabel="step size α", ylabel="mean $f - f^*$ over 64 seeds", ylim=(1e-4, 1e2))
+right.set(xlabel="step size α", ylabel="$f - f^*$", ylim=(1e-4, 1e2), title="The noise floor")
+left.set_title("Mean $f - f^*$ over 64 seeds, after 2,000 steps")
 right.legend(frameon=False, loc="lower right")
 save("sgd_noise")

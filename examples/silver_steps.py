@@ -15,8 +15,8 @@ methods = {
 }
 runs = jaxgd.sweep(
     jaxgd.conditioned_quadratic,
-    lambda method, kappa: method(kappa),
-    {"method": methods, "kappa": kappas},
+    lambda make, kappa: make(kappa),
+    {"make": methods, "kappa": kappas},
     tol=TOL,
     max_steps=200_000,
 )
@@ -29,7 +29,7 @@ for (name, make), marker in zip(methods.items(), "os^D", strict=True):
     for kappa in kappas:
         eigenvalues = np.geomspace(1 / kappa, 1, 32)  # the starting gradient has these entries too
         forecast.append(jaxgd.theory.forecast_steps(make(kappa), eigenvalues, TOL, eigenvalues))
-    steps = runs.steps.sel(method=name)
+    steps = runs.steps.sel(make=name)
     slopes[name] = np.polyfit(np.log(kappas[6:]), np.log(steps[6:]), 1)[0]
     (dots,) = ax.loglog(kappas, steps, marker, markersize=5, label=name)
     ax.loglog(kappas, forecast, color=dots.get_color(), linewidth=1)

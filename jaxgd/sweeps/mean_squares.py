@@ -3,10 +3,12 @@
 It is worked out at the end, for all batch sizes at once, and only if that takes a few seconds.
 """
 
+import functools
 import hashlib
 from typing import Any, NamedTuple
 
 import numpy as np
+import threadpoolctl
 
 from jaxgd.methods.base import Recurrence
 from jaxgd.solver.batch import unzip
@@ -21,8 +23,9 @@ from jaxgd.theory.moments import Rows, Settings
 FEWEST_SEEDS = 8
 """With fewer, the mean at the last step is not predicted."""
 _MOST_OPERATIONS = 2e11
-_LONGEST_WALK = 20_000
 _PAIRS_AT_A_TIME = 2**16  # of modes, in all settings together
+_FEW_UNKNOWNS = 32
+_thread_pools = functools.cache(threadpoolctl.ThreadpoolController)
 
 
 class Predictions(NamedTuple):
@@ -78,7 +81,10 @@ class MeanSquares:
         if not self._data or self._operations > _MOST_OPERATIONS:
             return
         cells = np.concatenate([cells for data in self._data.values() for cells in data.cells])
-        found = np.concatenate([self._predict(data) for data in self._data.values()], axis=1)
+        # On small products the threads of BLAS mostly wait for each other: tenfold, on a busy host.
+        is_small = max(data.arrays[0].shape[1] for data in self._data.values()) <= _FEW_UNKNOWNS
+        with _thread_pools().limit(limits=1 if is_small else None, user_api="blas"):
+            found = np.concatenate([self._predict(data) for data in self._data.values()], axis=1)
         axes = [axis for axis in self._grid.axes if axis != "seed"]
         shared = np.empty((len(found), self._grid.count(axes)))
         shared[:, positions := self._grid.position(cells, axes)] = found
@@ -111,8 +117,9 @@ class MeanSquares:
         if self._steps is not None:
             steps = np.minimum(self._steps, moments.steps_to_settle(rows, rate, floor))
             order = np.argsort(np.where(rate < 1, steps, np.inf), kind="stable")
-            fits = np.cumsum(steps[order]) * rows.step_cost <= share * _MOST_OPERATIONS
-            chosen = order[fits & (rate < 1)[order] & (steps <= _LONGEST_WALK)[order]][::-1]
+            costs = moments.operations_to_reach(rows, settings, steps[order])
+            fits = costs.cumsum(axis=1).min(axis=0) <= share * _MOST_OPERATIONS
+            chosen = order[fits & (rate < 1)[order]][::-1]
             if chosen.size:
                 gaps[:, chosen] = moments.gaps_after(rows, settings.select(chosen), steps[chosen])
         return Predictions(rate, floor, np.full(len(rate), rows.optimal_value), *gaps)

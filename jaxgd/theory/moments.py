@@ -20,11 +20,12 @@ import numpy as np
 
 from jaxgd.methods.base import Recurrence
 from jaxgd.problems.quadratic import ROUNDING
+from jaxgd.theory.periods import repeated
 from jaxgd.theory.perron import Operator, perron_vector, solve_shifted, unit_radius, weighted
 from jaxgd.theory.roots import roots, stable_curvature
 
 _MOST_PAIRS_TO_FORM = 2100  # F may be kept as a matrix up to 64 unknowns
-_ROWS_AT_A_TIME = 1024
+_ROWS_AT_A_TIME, _LARGEST_MATRIX = 1024, 2048
 _SETTLED = 1e-8  # the share of the floor below which what is left of the start is ignored
 
 
@@ -45,7 +46,7 @@ class Rows:
         start: the error at the start.
         optimal_value: f*.
         x_norm: a bound on the norm of the start and of the minimiser.
-        step_cost: the operations in one step of `gaps_after`, for one setting.
+        product_cost: the operations in one product with F.
     """
 
     def __init__(
@@ -79,7 +80,7 @@ class Rows:
         self._gram = np.diag(self.eigenvalues) - vectors.T * ridge @ vectors  # of the rows alone
         pairs, by_rows = len(self.i), 4 * self._rows.size * len(self.eigenvalues)
         self._is_formed = np.less(*operations(*self._rows.shape, settings))
-        self.step_cost = 1000 * pairs + (2 * pairs**2 if self._is_formed else by_rows)
+        self.product_cost = 2 * pairs**2 if self._is_formed else by_rows
 
     def packed(self, matrices: np.ndarray) -> np.ndarray:
         return matrices[..., self.i, self.j] * self._scale
@@ -108,10 +109,10 @@ class Rows:
     def noise(self, moments: np.ndarray) -> np.ndarray:
         """F of each second moment."""
         if self._is_formed:
-            return moments @ self._matrix
+            return (moments.reshape(-1, len(self.i)) @ self._matrix).reshape(moments.shape)
         found, S = np.empty_like(moments), np.empty_like(self._gram)
-        for index, moment in enumerate(moments):
-            S[self.i, self.j] = S[self.j, self.i] = moment / self._scale
+        for index in np.ndindex(moments.shape[:-1]):
+            S[self.i, self.j] = S[self.j, self.i] = moments[index] / self._scale
             squares = np.einsum("nd,nd->n", self._rows @ S, self._rows)
             found[index] = self.packed(self._weighted(squares) - self._gram @ S @ self._gram)
         return found
@@ -282,34 +283,105 @@ class Gaps(NamedTuple):
     spread: np.ndarray
 
 
+class _Dynamics:
+    """One step of the moments, as a linear map of a vector for each setting.
+
+    A mode's state is its error and, with momentum, its buffer. The vector holds the packed second
+    moments of each pair of those, then the means, and last a 1.
+
+    Attributes:
+        matrix: that of each mode's state, on the last two axes.
+        push: what a unit of noise adds to it.
+    """
+
+    def __init__(self, rows: Rows, settings: Settings) -> None:
+        (gain, momentum, lag, batch_size), self._rows = settings, rows
+        self._order = order = 1 + bool(momentum.any() or lag.any())
+        entries = 1 - gain * rows.eigenvalues, lag - gain * momentum, rows.eigenvalues, momentum
+        matrix = np.stack(np.broadcast_arrays(*entries), axis=-1).reshape(len(gain), -1, 2, 2)
+        self.matrix, self.push = (
+            matrix[..., :order, :order],
+            np.c_[-gain, np.ones_like(gain)][:, :order],
+        )
+        of_pairs = np.einsum("spac,spbd->sabcdp", self.matrix[:, rows.i], self.matrix[:, rows.j])
+        self._of_pairs = of_pairs.reshape(len(gain), order**2, order**2, -1).copy()
+        self._of_modes = np.moveaxis(self.matrix, 1, -1).copy()
+        self._pushes = (self.push[:, :, None] * self.push[:, None]).reshape(len(gain), -1, 1)
+        self._pushes /= batch_size[:, None]
+
+    def first(self) -> np.ndarray:
+        start, order = self._rows.start, self._order
+        parts = (self._rows.outer(start, start), order**2), (start, order)
+        return np.concatenate([*(np.pad(a, (0, (n - 1) * len(a))) for a, n in parts), [1]])
+
+    def step(self, vectors: np.ndarray, chosen: slice) -> np.ndarray:
+        """The vectors may have further axes in front."""
+        rows, order, shape = self._rows, self._order, vectors.shape[:-1]
+        moments = vectors[..., : order**2 * len(rows.i)].reshape(*shape, order**2, -1)
+        means, one = (
+            vectors[..., order**2 * len(rows.i) : -1].reshape(*shape, order, -1),
+            vectors[..., -1:],
+        )
+        noise = rows.noise(moments[..., 0, :]) + means[..., 0, :] @ rows.noise_of_mean
+        noise += one * rows.noise_at_minimiser
+        moments = np.einsum("sacp,...scp->...sap", self._of_pairs[chosen], moments)
+        moments += self._pushes[chosen] * noise[..., None, :]
+        means = np.einsum("sacp,...scp->...sap", self._of_modes[chosen], means)
+        return np.concatenate([moments.reshape(*shape, -1), means.reshape(*shape, -1), one], -1)
+
+
+def _after(dynamics: _Dynamics, steps: np.ndarray, squares: bool) -> np.ndarray:
+    """Each setting's vector after its steps: one at a time, or by squaring the step's matrix."""
+    vectors = np.tile(dynamics.first(), (len(steps), 1))
+    if not squares:
+        for going in np.searchsorted(-steps, -np.arange(steps[0])):
+            vectors[:going] = dynamics.step(vectors[:going], slice(going))
+        return vectors
+    identity = np.eye(vectors.shape[1])[:, None]
+    for index, left in enumerate(steps.tolist()):
+        power = dynamics.step(identity, slice(index, index + 1))[:, 0]
+        while left > len(power) // 2:  # from there on, products with a vector cost less
+            vectors[index] = vectors[index] @ power if left % 2 else vectors[index]
+            power, left = power @ power, left // 2
+            power[abs(power) < 1e-150] = 0  # subnormal numbers are slow
+        for _ in range(left):
+            vectors[index] = vectors[index] @ power
+    return vectors
+
+
+def _mean_and_variance(dynamics: _Dynamics, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each mode's mean error from a start of 1, and its variance under noise of variance 1."""
+
+    def then(first: Any, later: Any) -> tuple[np.ndarray, np.ndarray]:
+        return later[0] @ first[0], later[0] @ first[1] @ later[0].mT + later[1]
+
+    matrix, push = dynamics.matrix, dynamics.push[:, None, :, None]
+    nothing = np.eye(matrix.shape[-1]) + 0 * matrix, 0 * matrix
+    found = repeated(then, nothing, (matrix, push @ push.mT), steps[:, None, None, None])
+    return found[0][..., 0, 0], found[1][..., 0, 0]
+
+
+def operations_to_reach(rows: Rows, settings: Settings, steps: np.ndarray) -> np.ndarray:
+    """About what `gaps_after` costs for each setting: by single steps, and by squaring."""
+    order = 1 + bool(settings.momentum.any() or settings.lag.any())
+    size = order**2 * len(rows.i) + order * len(rows.start)
+    squaring = 2 * size**3 * np.log2(2 + 2 * steps / size) + size * (rows.product_cost + 100 * size)
+    walking = steps * (rows.product_cost + 300 * size + 1e6 / len(steps))
+    return np.array([walking, squaring + (2e6 if size <= _LARGEST_MATRIX else np.inf)])
+
+
 @np.errstate(all="ignore")
 def gaps_after(rows: Rows, settings: Settings, steps: np.ndarray) -> Gaps:
-    """Step by step, exactly. `steps` must not increase from one setting to the next."""
-    (gain, momentum, lag, batch_size), i, j = settings, rows.i, rows.j
-    order, blank = 1 + bool(momentum.any() or lag.any()), np.zeros((len(gain), len(rows.start)))
-    # A mode's error and buffer: their matrix, and what noise does to them.
-    entries = 1 - gain * rows.eigenvalues, lag - gain * momentum, rows.eigenvalues, momentum
-    matrix = np.reshape([blank + entry for entry in entries], (2, 2, *blank.shape))[:order, :order]
-    push = np.array([-gain, np.ones_like(gain)])[:order]
-    of_pairs = np.einsum("acsp,bdsp->abcdsp", matrix[..., i], matrix[..., j])
-    of_pairs = of_pairs.reshape(order**2, order**2, len(gain), -1).copy()
-    push_pairs = (push[:, None] * push[None] / batch_size).reshape(order**2, -1, 1)
-
-    moments = np.zeros(of_pairs.shape[1:])
-    moments[0] = rows.outer(rows.start, rows.start)
-    paths = np.zeros((order, 2, *blank.shape))  # the mean, and the answer to one push
-    paths[0, 0], paths[:, 1], answered = rows.start, push, blank.copy()
-    for going in np.searchsorted(-steps, -np.arange(steps[0])):
-        now, path = moments[:, :going], paths[:, :, :going]
-        noise = rows.noise(now[0]) + path[0, 0] @ rows.noise_of_mean + rows.noise_at_minimiser
-        answered[:going] += path[0, 1] ** 2
-        now[:] = (
-            np.einsum("acsp,csp->asp", of_pairs[:, :, :going], now) + push_pairs[:, :going] * noise
-        )
-        path[:] = np.einsum("acsd,cksd->aksd", matrix[:, :, :going], path)
-    additive = answered * rows.noise_at_minimiser[rows.diagonal] / batch_size
-    mean = rows.gap(moments[0])
-    spread = _spread(rows, settings, steps, moments[0], paths[0, 0], additive)
+    """Exactly. `steps` must not increase from one setting to the next."""
+    walking, squaring = operations_to_reach(rows, settings, steps).sum(axis=1)
+    dynamics, steps = _Dynamics(rows, settings), steps.astype(int)
+    moments = _after(dynamics, steps, squaring < walking)[:, : len(rows.i)]
+    factors, variances = _mean_and_variance(dynamics, steps)
+    additive = variances * rows.noise_at_minimiser[rows.diagonal] / settings.batch_size
+    mean, spread = (
+        rows.gap(moments),
+        _spread(rows, settings, steps, moments, factors * rows.start, additive),
+    )
     return Gaps(mean, np.where(_rounding(rows, settings, steps, mean) < mean / 100, spread, np.nan))
 
 
