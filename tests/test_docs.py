@@ -1,5 +1,6 @@
 """The manual, the examples in --help and the API reference hold what they say."""
 
+import doctest
 import inspect
 import os
 import re
@@ -54,11 +55,14 @@ def run_command(words):
 def test_the_code_on_a_page_runs(page, sample_files, capsys):
     names, printed = {"__name__": "__main__"}, None
     for language, code in BLOCK.findall(page.read_text("utf-8")):
-        if language == "text" and printed is not None:  # the output of the commands above it
-            assert code.split() == printed.split()
+        if language == "text" and printed is not None:  # the output of the block above it
+            flags = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
+            assert doctest.OutputChecker().check_output(code, printed, flags), printed
         printed = None
         if language == "python":
+            capsys.readouterr()
             exec(code, names)
+            printed = capsys.readouterr().out or None
         elif language == "sh":
             capsys.readouterr()
             lines = [shlex.split(line, True) for line in code.replace("\\\n", " ").splitlines()]
