@@ -107,6 +107,7 @@ def logistic(name: str) -> Workload:
 
     contenders = {
         "jaxgd": lambda _: solve(jaxgd.logistic(X, y, l2=1 / len(y))).x,
+        "jaxgd, atol": lambda tol: solve(jaxgd.logistic(X, y, l2=1 / len(y)), atol=tol).x,
         "jaxgd, problem built": lambda _: solve(problem).x,
         **_jax_peers(logistic_loss, zero, X.toarray(), y),
         "SciPy": partial(_scipy, by_hand, zero),
@@ -142,6 +143,7 @@ def lasso(rows: int, columns: int, correlation: float) -> Workload:
 
     contenders = {
         "jaxgd": lambda _: solve(jaxgd.least_squares(X, y), penalty=penalty).x,
+        "jaxgd, atol": lambda tol: solve(jaxgd.least_squares(X, y), penalty=penalty, atol=tol).x,
         "jaxgd, problem built": lambda _: solve(problem, penalty=penalty).x,
         "jaxopt": lambda tol: fista(tol, *on_device),
         "scikit-learn": partial(scikit, False),
