@@ -1,4 +1,7 @@
-"""Paired axes, a budget for each cell, and pruning."""
+"""Paired axes, a budget for each cell, pruning, and batches from the host."""
+
+import threading
+from functools import partial
 
 import numpy as np
 import optax
@@ -7,8 +10,12 @@ import xarray as xr
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxgd
-from jaxgd import Status, conditioned_quadratic, gd, halving, heavy_ball, sweep
+from jaxgd import Status, conditioned_quadratic, gd, halving, heavy_ball, kernel, sweep
+from jaxgd.kernel import mapping
+from jaxgd.problems import batches
+from tests import emulation
 from tests.test_checkpoint import PROBE, minibatches, steps_taken  # noqa: F401
+from tests.test_scale import assert_same, change_plans
 
 # The error of gradient descent on it shrinks by 1 − α a step.
 PARABOLA = jaxgd.quadratic([1.0], [1.0])
@@ -161,3 +168,77 @@ def test_seeds_are_pruned_together_and_survivors_train_as_if_never_paused(tmp_pa
 def test_bad_pruning_is_refused(prune, error, message):
     with pytest.raises(error, match=message):
         sweep(PARABOLA, gd, {"step_size": [0.5]}, prune=prune())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("loop", ["xla", "kernel"])
+def test_an_accelerator_prunes_and_goes_on_as_a_cpu_does(monkeypatch, tmp_path, loop):
+    def pruned(steps, **options):
+        grid = {"kappa": [30.0, 100.0], "step_size": np.linspace(0.1, 2.4, 9), "momentum": 0.1}
+        options |= {"steps": lambda kappa: steps + kappa, "prune": halving("value", per="kappa")}
+        return sweep(conditioned_quadratic, heavy_ball, grid | {"dim": 4}, **options)
+
+    expected = pruned(40)
+    change_plans(monkeypatch, "gpu")
+    if loop == "kernel":
+        monkeypatch.setattr(kernel, "runs_on", lambda device: True)
+        monkeypatch.setattr(mapping, "_launch", emulation.launch)
+    pruned(10, checkpoint=tmp_path)
+    found = pruned(40, checkpoint=tmp_path)
+    assert found.attrs["loop"] == loop
+    assert_same(found, expected)
+
+
+class Loader:
+    """Batch k holds the number k, and a pass has 23."""
+
+    def __init__(self):
+        self.read, self.threads = 0, set()
+
+    def __iter__(self):
+        for k in range(23):
+            self.read += 1
+            self.threads.add(threading.current_thread())
+            yield (np.full(4, float(k)),)
+
+
+@pytest.mark.promotes("optax")
+def test_batches_from_the_host_reach_each_step_in_one_pass_for_all_runs(monkeypatch, tmp_path):
+    """The gradient is −k, so x adds up the batches, each weighted by its step."""
+
+    def method(size):
+        return optax.sgd(lambda step: size * (step + 1))
+
+    def total(steps):
+        return sum((step + 1) * (step % 23) for step in range(steps))
+
+    monkeypatch.setattr(batches, "_LONGEST_WINDOW", 10)
+    change_plans(monkeypatch, width=2, tiles=1)
+    loader, sizes = Loader(), np.arange(1.0, 10)
+    problem = jaxgd.objective(lambda x, batch: -x * batch.mean(), 0.0, batches=loader)
+    train = partial(sweep, problem, method, {"size": sizes}, keep_params=True)
+    loader.read, loader.threads = 0, set()
+    assert_array_equal(train(steps=57).x, sizes * total(57))
+    assert loader.read == 60
+    assert threading.current_thread() not in loader.threads
+    train(steps=25, checkpoint=tmp_path)
+    assert_array_equal(train(steps=57, checkpoint=tmp_path).x, sizes * total(57))
+    pruned = train(steps=120, prune=halving("value"))
+    assert_array_equal(pruned.x, sizes * [total(steps) for steps in [12] * 6 + [30] * 2 + [120]])
+    first = jaxgd.solve(problem, method(1.0), steps=25)
+    assert jaxgd.solve(problem, method(1.0), steps=57, resume=first).x == total(57)
+
+
+@pytest.mark.promotes("optax")
+def test_an_error_in_a_loader_is_raised_as_it_is(monkeypatch):
+    class Failing(Loader):
+        def __iter__(self):
+            for batch in super().__iter__():
+                if self.read > 60:
+                    raise OSError("the disk is gone")
+                yield batch
+
+    monkeypatch.setattr(batches, "_LONGEST_WINDOW", 10)
+    problem = jaxgd.objective(lambda x, batch: -x * batch.mean(), 0.0, batches=Failing())
+    with pytest.raises(OSError, match="the disk is gone"):
+        sweep(problem, optax.sgd, {"learning_rate": [0.1, 0.2]}, steps=100)

@@ -79,7 +79,6 @@ def test_the_accelerator_plan_gives_the_results_of_the_cpu_plan(monkeypatch, mom
     assert_same(sweep(conditioned_quadratic, method, grid, tol=1e-6), expected)
 
 
-@pytest.mark.slow
 def test_rates_predicted_on_the_device_are_those_of_numpy(monkeypatch, float32):
     grid = {"kappa": [1.0, 10.0, 1e4], "step_size": np.linspace(0, 4, 7), "momentum": [0.0, 0.5]}
     arguments = jaxgd.conditioned_quadratic, jaxgd.heavy_ball, grid | {"dim": 2}
@@ -94,6 +93,7 @@ def test_rates_predicted_on_the_device_are_those_of_numpy(monkeypatch, float32):
     np.testing.assert_allclose(on_device.predicted_rate, on_host.predicted_rate, rtol=1e-14)
 
 
+@pytest.mark.slow
 def test_the_accelerator_plan_keeps_the_rates_in_float32(monkeypatch, float32):
     change_plans(monkeypatch, "tpu")
     runs = sweep(conditioned_quadratic, heavy_ball, MAP | {"momentum": 0.8}, tol=1e-3)
@@ -233,6 +233,14 @@ def two_sweeps(**options):
     return (
         sweep(conditioned_quadratic, gd, kappas, tol=1e-6, **options),
         sweep(bowls, gd, many, tol=1e-6, max_steps=200, keep_params=True, **options),
+        sweep(
+            conditioned_quadratic,
+            gd,
+            kappas,
+            steps=lambda kappa: 100 if kappa < 50 else 200,
+            prune=jaxgd.halving("value", per="kappa"),
+            **options,
+        ),
     )
 
 

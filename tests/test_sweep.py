@@ -296,8 +296,10 @@ def test_progress_shows_on_a_terminal_only(monkeypatch, terminal):
     monkeypatch.setattr(sys, "stderr", stream)
     monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
     monkeypatch.setenv("TERM", "xterm")
-    kappa_map()
+    monkeypatch.setenv("COLUMNS", "120")
+    least = kappa_map().value.min().item()
     assert ("150/150" in stream.getvalue()) == terminal
+    assert (f"best value {least:.6g}" in stream.getvalue()) == terminal
 
 
 @pytest.mark.parametrize(

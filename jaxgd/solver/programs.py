@@ -17,13 +17,14 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, make_single_device_
 
 from jaxgd import capacity, tracing, trees
 from jaxgd.solver import loop, rate
-from jaxgd.solver.batch import Batch, Layout, blank_rows, unpack
+from jaxgd.solver.batch import Batch, Layout, blank_rows, unpack, unzip
+from jaxgd.solver.feed import Feed
 from jaxgd.solver.loop import Request, SolverState
 from jaxgd.solver.run import Run
 from jaxgd.solver.solution import Solution
 from jaxgd.solver.staging import TracedMethod, untraced_code
 from jaxgd.solver.termination import RUNNING
-from jaxgd.status import OUT_OF_STEPS, Status
+from jaxgd.status import Status
 from jaxgd.theory.measurement import WINDOW
 
 SECONDS_A_CALL = 0.1
@@ -63,6 +64,7 @@ class Programs:
 
     Attributes:
         device: the first of those that it runs on.
+        feed: None unless the batches come from the host. A call then ends with their window.
         call_bytes: the memory that one call needs on each device, as the compiler reports it.
         state_bytes: the size of the state of one call.
         result_bytes: what one run returns on request.
@@ -70,12 +72,21 @@ class Programs:
 
     def __init__(self, run: Run, layout: Layout, devices: Sequence[Any]) -> None:
         self.layout, self._devices = layout, tuple(devices[: layout.devices])
-        self.device, self._options = devices[0], run.options
+        self.device, self._records = devices[0], run.options.records
         # The loop's own window is of five single steps, which will not do for a schedule.
         self._measures_apart = layout.measures_apart or run.method.repeats_after != 1
+        source = run.problem.source
+        run = run if source is None else _with_window(run, None)
         numbers, skeleton = trees.split(run)
         copied = _sharding(self._devices, PartitionSpec())
-        self._numbers = _placed(numbers, copied)
+        self._numbers, self.feed = _placed(numbers, copied), None
+        if source is not None:
+            placed, steps = skeleton.fill(self._numbers), jax.tree.leaves(run.options.max_steps)
+
+            def place(window: Any) -> list[Any]:
+                return _placed(trees.split(_with_window(placed, window))[0], copied)
+
+            self.feed = Feed(source, place, int(np.max(steps)))
         settings = tuple(jax.config.values.values())
         kinds = tuple((kind.shape, kind.dtype, kind.weak_type) for kind in map(jax.typeof, numbers))
         key = skeleton, kinds, layout, self._devices, settings, untraced_code(run)
@@ -108,14 +119,7 @@ class Programs:
         state = jax.tree.unflatten(
             treedef, [a.view(b.dtype) for a, b in zip(leaves, like, strict=True)]
         )
-        status = state.verdict.status
-        state = state.with_status(np.where(np.isin(status, OUT_OF_STEPS), RUNNING, status))
-
-        def padded(a: np.ndarray) -> np.ndarray:
-            more = [(0, 0), (0, self._options.records - a.shape[1])] + [(0, 0)] * (a.ndim - 2)
-            return np.pad(a, more, constant_values=np.nan)
-
-        return state._replace(records=jax.tree.map(padded, state.records))
+        return loop.reopened(state, self._records)
 
     def placed(self, rows: Any) -> Any:
         """An accelerator gets them once, and not with each call."""
@@ -173,7 +177,12 @@ class Programs:
             tiles = max(1, int(going.any(axis=-1).sum()) // self.layout.devices)
             span = int(np.clip(SECONDS_A_CALL / code.seconds_a_step / tiles, 1, 2**30))
         span += -span % self.layout.stride
-        state = code.advance(self._numbers, rows, state, (self._request(limit, span),))[0]
+        numbers, stop = self._numbers, limit
+        if self.feed is not None and going.any():
+            step = min(int(before[going].min()), max(limit - 1, 0))
+            numbers, length = self.feed.for_step(step), self.feed.length
+            stop, began = min(limit, step - step % length + length), time.perf_counter()
+        state = code.advance(numbers, rows, state, (self._request(stop, span),))[0]
         after, going = _positions(state, limit)
         if steps := int((after - before).max(axis=-1).sum(dtype=np.int64)):
             code.seconds_a_step = (time.perf_counter() - began) / steps * self.layout.devices
@@ -224,6 +233,15 @@ class Programs:
             found = jax.tree.map(functools.partial(np.where, wanted), new, found)
             wanted = wanted & ~np.asarray(is_final)
         return found
+
+
+def _with_window(run: Run, window: Any) -> Run:
+    """All runs of a table share one window of batches: this one, or else that of the first."""
+    problem: Any = run.problem
+    if window is None:
+        columns, assemble = unzip(problem.batches.stacked)
+        window = assemble([column[0] for column in columns])
+    return run._replace(problem=problem.with_window(window))
 
 
 def on_host_if_cpu(tree: Any, device: Any) -> Any:

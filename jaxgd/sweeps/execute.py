@@ -94,7 +94,7 @@ class Executor:
             chunks = [Chunk(own, resumes=True) for own in self._cut(runs.select(resumed))]
             runs = runs.select(steps == 0)
         chunks += map(Chunk, self._cut(runs))
-        if not self.saving and (is_sorted or not can_pack):
+        if not self.saving and self.programs.feed is None and (is_sorted or not can_pack):
             self._advance_all(chunks, NEVER)
             return
         chunks.reverse()  # the shortest runs of a sorted sweep are then saved first
@@ -106,8 +106,9 @@ class Executor:
             self._run_in_rounds(chunks[first : first + at_once])
 
     def _run_in_rounds(self, chunks: list[Chunk]) -> None:
-        layout = self._layout
+        layout, feed = self._layout, self.programs.feed
         limit = _FIRST_ROUND_ON_ACCELERATORS if layout.accelerated else _FIRST_ROUND
+        limit = limit if feed is None else feed.length
         while chunks := self._advance_all(chunks, limit):
             ended = [self._ended(chunk) for chunk in chunks]
             going = [chunk.in_use & ~own for chunk, own in zip(chunks, ended, strict=True)]
@@ -119,8 +120,10 @@ class Executor:
                 chunks, old = self._packed(chunks, np.concatenate(going)), chunks
                 for chunk in old:  # the caller may still hold it
                     chunk.state = None
-            # A run then idles for at most its own length, and the rounds stay few.
-            limit = min(NEVER, limit * (2 if np.any(ended) else 4))
+            # A run idles for at most its own length, and the rounds stay few. With batches from
+            # the host a round is one window, so that all chunks share a pass through the data.
+            more = limit * (1 if np.any(ended) else 3) if feed is None else feed.length
+            limit = min(NEVER, limit + more)
 
     def _advance_all(self, chunks: list[Chunk], limit: int) -> list[Chunk]:
         """Take the chunks to step `limit`. Returns those with runs that are not delivered."""

@@ -16,7 +16,7 @@ from jaxgd.solver.batch import row_shapes
 from jaxgd.solver.options import Options
 from jaxgd.solver.run import Run
 from jaxgd.solver.solution import Solution
-from jaxgd.solver.staging import stage_method, stage_problem, untraced_code
+from jaxgd.solver.staging import stage_method, stage_metrics, stage_problem, untraced_code
 from jaxgd.sweeps.builders import Builder, Family, Table, map_rows, on_host
 from jaxgd.sweeps.grid import Runs, as_slice, require_room
 from jaxgd.sweeps.plan import Plan
@@ -159,7 +159,11 @@ class Pairing:
             own = runs.of_methods(family.rows(methods.positions))
             if own.cells.size:
                 yield Group(
-                    Run(problems, methods.tree, options, metrics), own, is_sorted, given, vectors
+                    stage_metrics(Run(problems, methods.tree, options, metrics)),
+                    own,
+                    is_sorted,
+                    given,
+                    vectors,
                 )
 
 
