@@ -228,10 +228,38 @@ def quadratic(A: Any, b: Any = None, *, x0: Any = None) -> Quadratic:
 
 
 _COPIES = 8  # of its matrix, while a problem is built and checked
-_SPECTRA = {
+_QUADRATURE_POINTS = 2048
+
+
+def _marchenko_pastur(kappa: Any, place: np.ndarray) -> Any:
+    """Quantiles of the law whose support is [1/κ, 1].
+
+    With λ = 1/κ + (1 − 1/κ)·sin²(θ/2), its density in θ is smooth and proportional to sin²θ/λ.
+    """
+    xp = jnp if checks.is_traced(kappa) else np
+
+    def eigenvalue(angle: Any) -> Any:
+        return 1 / kappa + (1 - 1 / kappa) * xp.sin(angle / 2) ** 2
+
+    angles = np.linspace(0, np.pi, _QUADRATURE_POINTS + 1, dtype=place.dtype)
+    middles = (angles[1:] + angles[:-1]) / 2
+    mass = xp.pad(xp.cumsum(np.sin(middles) ** 2 / eigenvalue(middles)), (1, 0))
+    quantiles = eigenvalue(xp.interp(place * mass[-1], mass, angles))
+    return xp.where(place < 1, quantiles, 1).astype(place.dtype)
+
+
+def _power_law(kappa: Any, place: np.ndarray) -> Any:
+    """The i-th greatest is i⁻ᵃ, with the exponent that makes the least 1/κ."""
+    logarithms = np.log(np.arange(len(place), 0, -1, dtype=place.dtype))
+    return kappa ** (-logarithms / (logarithms[0] or 1))
+
+
+_SPECTRA: dict[str, Callable[[Any, np.ndarray], Any]] = {
     "geometric": lambda kappa, place: kappa ** (place - 1),
     "linear": lambda kappa, place: (1 - place) / kappa + place,
     "two_point": lambda kappa, place: 1 / kappa ** (place < 0.5).astype(place.dtype),
+    "marchenko_pastur": _marchenko_pastur,
+    "power_law": _power_law,
 }
 
 
@@ -254,7 +282,9 @@ def conditioned_quadratic(
     kappa: Scalar,
     dim: int = 32,
     *,
-    spectrum: Literal["geometric", "linear", "two_point"] = "geometric",
+    spectrum: Literal[
+        "geometric", "linear", "two_point", "marchenko_pastur", "power_law"
+    ] = "geometric",
     seed: int | None = None,
     x0: Any = None,
 ) -> Quadratic:
@@ -263,7 +293,9 @@ def conditioned_quadratic(
     Args:
         kappa: the condition number, at least 1.
         dim: the number of unknowns.
-        spectrum: how the eigenvalues are spaced; "two_point" puts half at each end.
+        spectrum: how the eigenvalues are spaced; "two_point" puts half at each end,
+            "marchenko_pastur" takes the quantiles of least squares on Gaussian data, and
+            "power_law" makes the i-th greatest a power of i.
         seed: draws a rotation, which makes the matrix dense. Without one it is diagonal.
         x0: zero by default.
 
