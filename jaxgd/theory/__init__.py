@@ -15,6 +15,7 @@ from jaxgd.theory.rates import (
     tuned,
 )
 from jaxgd.theory.trajectory import forecast_steps, modal_errors
+from jaxgd.theory.worst_case import worst_case_rate
 
 __all__ = [
     "MeanSquare",
@@ -32,4 +33,5 @@ __all__ = [
     "mode_regimes",
     "predict_rate",
     "tuned",
+    "worst_case_rate",
 ]
