@@ -1,11 +1,15 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 import scipy.io
 import scipy.sparse
 from jax.flatten_util import ravel_pytree
 from numpy.testing import assert_allclose
+from scipy.integrate import quad
 
 import jaxgd
 from benchmarks import digits, models
@@ -144,3 +148,133 @@ def test_sharpness_along_the_runs_of_a_sweep():
 def test_bad_arguments(options, message):
     with pytest.raises(ValueError, match=message):
         spectrum(jaxgd.quadratic([1, 2]), **options)
+
+
+HESSIAN = reference.spd_matrix([0.5, 1, 2, 7, 30], 0)
+
+
+def bowl(p):
+    """`unused` has no gradient, so its second moment stays zero."""
+    x = jnp.concatenate([p["a"].ravel(), p["b"]])
+    return x @ HESSIAN @ x / 2
+
+
+def trained(optimizer, steps=5):
+    params = {"a": jnp.array([[1.0, -2], [3, 1]]), "b": jnp.ones(1), "unused": jnp.ones(2)}
+
+    def step(_, carry):
+        updates, state = optimizer.update(jax.grad(bowl)(carry[0]), carry[1], carry[0])
+        return optax.apply_updates(carry[0], updates), state
+
+    return jax.lax.fori_loop(0, steps, step, (params, optimizer.init(params)))
+
+
+def top_eigenvalue(state, divisor):
+    roots = divisor(ravel_pytree(optax.tree.get(state, "nu"))[0][:5]) ** -0.5
+    return np.linalg.eigvalsh(HESSIAN * np.outer(roots, roots))[-1]
+
+
+def adams(b1=0.9, b2=0.999, eps=1e-8):
+    return lambda nu: (1 - b1**5) * (np.sqrt(nu / (1 - b2**5)) + eps)
+
+
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
+DECAYING = optax.linear_schedule(0.1, 0.0, 5)  # the fifth step takes 0.02
+
+
+@pytest.mark.promotes("optax")
+@pytest.mark.parametrize(
+    ("optimizer", "divisor", "threshold"),
+    [
+        (optax.adam(0.01), adams(), 3800),
+        slow(optax.adamw(0.1, 0.8, 0.95, 0.01, weight_decay=0.1), adams(0.8, 0.95, 0.01), 180),
+        slow(optax.chain(optax.clip_by_global_norm(1), optax.adam(DECAYING)), adams(), 1900),
+        slow(optax.inject_hyperparams(optax.adam)(DECAYING, b2=0.9), adams(b2=0.9), 1900),
+        slow(optax.rmsprop(0.01), lambda nu: np.sqrt(nu + 1e-8), 200),
+        slow(optax.rmsprop(0.01, momentum=0.5), lambda nu: np.sqrt(nu + 1e-8), 300),
+        slow(optax.adamax(0.01), lambda nu: (1 - 0.9**5) * nu, 3800),
+    ],
+)
+def test_the_preconditioner_of_an_optimizer(optimizer, divisor, threshold):
+    params, state = trained(optimizer)
+    found = spectrum(bowl, params, optimizer=optimizer, opt_state=state)
+    assert found.max == pytest.approx(top_eigenvalue(state, divisor), 1e-5)
+    assert found.threshold == pytest.approx(threshold, 1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.promotes("optax")
+@pytest.mark.parametrize("schedule", [lambda rate: rate, lambda rate: lambda k: rate / (1 + k)])
+def test_preconditioned_sharpness_in_a_sweep_and_in_a_loop(schedule):
+    def build(learning_rate):
+        return optax.adam(schedule(learning_rate))
+
+    problem, rates = jaxgd.objective(bowl, trained(build(0.1), 0)[0]), [0.01, 0.3]
+    options = {"metrics": {"top": jaxgd.sharpness(preconditioned=True)}, "history": "top"}
+    runs = jaxgd.sweep(problem, build, {"learning_rate": rates}, steps=5, **options)
+    assert runs["history_top.max"].isel(iteration=0).isnull().all()
+    for rate, top, threshold in zip(rates, runs["top.max"], runs["top.threshold"], strict=True):
+        params, state = trained(build(rate))
+        last = schedule(rate)(4) if callable(schedule(rate)) else rate
+        assert_allclose([top, threshold], [top_eigenvalue(state, adams()), 38 / last], 1e-5)
+    metric = jaxgd.sharpness(problem, preconditioned=True)
+    own = metric(params, optimizer=build(rate), opt_state=state)
+    assert_allclose([own["max"], own["threshold"]], [top, threshold])
+
+
+@pytest.mark.slow
+@pytest.mark.promotes("optax")
+def test_adams_spectrum_by_lanczos_under_jit_in_float32(float32):
+    optimizer = optax.adam(0.01)
+    params, state = trained(optimizer)
+    given = {"optimizer": optimizer, "opt_state": state}
+    found = jax.jit(lambda x: spectrum(bowl, x, exact=False, which="max", **given))(params)
+    density = jaxgd.spectral_density(bowl, params, steps=7, **given)
+    for top, threshold in ((found.max, found.threshold), (density.nodes.max(), density.threshold)):
+        assert_allclose([top, threshold], [top_eigenvalue(state, adams()), 3800], 1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.promotes("optax")
+@pytest.mark.parametrize(
+    ("optimizer", "steps", "message"),
+    [
+        (optax.adam(0.1), 0, "no step yet"),
+        (optax.lamb(0.1), 5, "not a rescaled gradient"),
+        (optax.lion(0.1), 5, "not a rescaled gradient"),
+        (optax.adafactor(0.1), 5, "not a rescaled gradient"),
+        (optax.adabelief(0.1), 5, "ScaleByBeliefState"),
+        (optax.MultiSteps(optax.adam(0.1), 2), 5, "MultiStepsState"),
+    ],
+)
+def test_optimizers_without_a_preconditioner_are_refused(optimizer, steps, message):
+    params, state = trained(optimizer, steps)
+    with pytest.raises(ValueError, match=message):
+        spectrum(bowl, params, optimizer=optimizer, opt_state=state)
+
+
+def test_the_density_of_a_matrix_too_large_to_decompose():
+    size = 20_000
+    A = scipy.sparse.diags([-1.0, 2.0, -1.0], [-1, 0, 1], (size, size))
+    eigenvalues = 2 - 2 * np.cos(np.arange(1, size + 1) * np.pi / (size + 1))
+    density = jaxgd.spectral_density(jaxgd.quadratic(A), steps=40, probes=4)
+    assert density.unknowns == size and density.nodes.shape == (4, 40)
+    for fn in (jnp.square, jnp.exp, lambda v: jax.nn.sigmoid(10 * (v - 3))):
+        assert density.mean(fn) == pytest.approx(float(fn(eigenvalues).mean()), 0.02)
+    few = jaxgd.spectral_density(jaxgd.quadratic([1.0, 1, 1, 5]), steps=40, probes=4)
+    assert few.mean(jnp.square) == pytest.approx(7)
+
+
+@pytest.mark.parametrize("kappa", [1.0, 9.0, 1e4])
+def test_marchenko_pastur_and_power_law_spectra(kappa):
+    def eigenvalues(kind, kappa=kappa):
+        return jaxgd.conditioned_quadratic(kappa, 9, spectrum=kind).matrix.values
+
+    assert_allclose(
+        eigenvalues("power_law")[::-1], np.arange(1, 10) ** -(np.log(kappa) / np.log(9))
+    )
+    found, low = np.asarray(eigenvalues("marchenko_pastur")), 1 / kappa
+    assert_allclose(found[[0, -1]], [low, 1])
+    assert_allclose(jax.jit(eigenvalues, static_argnums=0)("marchenko_pastur", kappa), found)
+    masses = [quad(lambda v: np.sqrt((1 - v) * (v - low)) / v, low, end)[0] for end in found]
+    assert_allclose(masses, masses[-1] * np.linspace(0, 1, 9), atol=1e-6)

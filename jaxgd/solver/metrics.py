@@ -1,5 +1,6 @@
 """A user's metric, and what it may ask for beside x."""
 
+import dataclasses
 import inspect
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
@@ -9,12 +10,24 @@ import jax
 import jax.numpy as jnp
 
 from jaxgd import trees
+from jaxgd.methods.base import Method, Step
+from jaxgd.oracle import Oracle
 from jaxgd.problems.base import Problem
 from jaxgd.problems.pytree import Objective
 from jaxgd.problems.training import Training
 from jaxgd.trees import Params
 
-_OFFERED = "opt_state", "step", "problem"
+_OFFERED = "optimizer", "opt_state", "step", "problem"
+
+
+class _OnProblem(Method):
+    """The run's method for a metric. A step that has been traced takes only the run's problem."""
+
+    method: Method
+    problem: Problem
+
+    def step(self, x: Params, state: Any, oracle: Oracle) -> Step:
+        return self.method.step(x, state, dataclasses.replace(oracle, known_function=self.problem))
 
 
 class Metric(eqx.Module):
@@ -33,12 +46,16 @@ class Metric(eqx.Module):
     def of(cls, fn: Callable[..., Any], problem: Problem, staged: Problem) -> "Metric":
         is_objective = isinstance(problem, Objective)
         carried, outline = trees.split(problem.carried if isinstance(problem, Objective) else ())
-        wants = _wanted(fn, positional=1 + (staged.model_state is not None))
+        named = _wanted(fn, positional=1 + (staged.model_state is not None))
+        wants = [*named, *["problem"] * ("optimizer" in named and "problem" not in named)]
 
         def metric(kept: Any, params: Params, model: Any, given: dict[str, Any]) -> Any:
             own = Objective(outline.fill(kept[0]), fn, ()) if is_objective else problem
-            result = fn(own.restore(params), *([] if model is None else [model]), **given | kept[1])
-            return _as_arrays(result)
+            if "optimizer" in (given := given | kept[1]):
+                first = given["problem"].for_step(jnp.int32(0))
+                given["optimizer"] = _OnProblem(given["optimizer"], first)
+            point = own.restore(params), *([] if model is None else [model])
+            return _as_arrays(fn(*point, **{name: given[name] for name in named}))
 
         # A run may hold a full-batch problem in other variables, or with its factors.
         own_copy = "problem" in wants and not isinstance(staged, Training)

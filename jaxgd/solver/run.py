@@ -237,6 +237,7 @@ class Run(NamedTuple):
 
     def metric_arguments(self, metric: Metric, at: Iterate) -> tuple[Any, ...]:
         offered = {"opt_state": at.method_state, "step": at.steps, "problem": self.whole(at)}
+        offered["optimizer"] = self.method
         return metric.arguments(self.problem.reported(at.x), self.model_state(at), **offered)
 
     def built_in_metric(self, name: str, at: Iterate) -> Any:

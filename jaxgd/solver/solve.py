@@ -103,7 +103,8 @@ def solve(
         max_steps: the budget; 10,000 by default.
         steps: take exactly this many steps, unless the run diverges or meets a NaN.
         metrics: `{name: fn(x)}`, names of built-in metrics, or a list of both, to report at the
-            end. `fn` may return a dict, and may also name `opt_state`, `step` and `problem`.
+            end. `fn` may return a dict, and may also name `optimizer`, `opt_state`, `step` and
+            `problem`.
         until: `{name: threshold}`; converge when every such metric is at or below its threshold,
             and `tol` is met if it was given.
         history: True, a number of steps between records, names, or a `History`.

@@ -47,7 +47,7 @@ def stage_problem(
 
     def as_metric(fn: Any) -> Metric:
         metric = Metric.of(fn, problem, staged)
-        if "opt_state" in metric.wants:
+        if {"optimizer", "opt_state"} & set(metric.wants):
             return metric
         offered = {"step": jax.ShapeDtypeStruct((), jnp.int32), "problem": staged}
         return _traced(metric, metric.arguments(_shapes(staged.x0), staged.model_state, **offered))

@@ -1,4 +1,4 @@
-"""The two extreme eigenvalues of a symmetric operator, from three vectors of memory.
+"""The extreme eigenvalues of a symmetric operator, and their density, from three vectors of memory.
 
 The Ritz values lie inside the spectrum. A small residual would only show that *some* eigenvalue
 is near one, so the outer bounds come from the Lanczos polynomials instead: an eigenvalue at t
@@ -7,6 +7,7 @@ side needs the basis to stay orthogonal.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -39,6 +40,35 @@ class _Walk(NamedTuple):
     coupling: Array  # entry k joins vectors k − 1 and k
 
 
+def _start(vector: Array, max_products: int) -> _Walk:
+    entries = jnp.zeros(max_products + 1, vector.dtype)
+    unit = vector / trees.norm(vector)
+    return _Walk(jnp.int32(0), jnp.zeros_like(vector), unit, entries, entries)
+
+
+def _extend(product: Callable[[Array], Array], walk: _Walk) -> _Walk:
+    k, previous, vector, diagonal, coupling = walk
+    rest = product(vector) - coupling[k] * previous
+    along = jnp.sum(rest * vector)
+    rest -= along * vector
+    length = trees.norm(rest)
+    following = rest / jnp.where(length > 0, length, 1)
+    return _Walk(
+        k + 1, vector, following, diagonal.at[k].set(along), coupling.at[k + 1].set(length)
+    )
+
+
+def quadrature(product: Callable[[Array], Array], start: Array, steps: int) -> tuple[Array, Array]:
+    """The nodes and weights of Gauss's rule for the eigenvalues, weighted as they are in `start`.
+
+    Rounding may repeat a node, and its copies then share its weight.
+    """
+    walk = lax.fori_loop(0, steps, lambda _, walk: _extend(product, walk), _start(start, steps))
+    beside = jnp.diag(walk.coupling[1:steps], 1)
+    nodes, vectors = jnp.linalg.eigh(jnp.diag(walk.diagonal[:steps]) + beside + beside.T)
+    return nodes, vectors[0] ** 2
+
+
 def extremes(
     product: Callable[[Array], Array],
     start: Array,
@@ -52,19 +82,10 @@ def extremes(
     `start` must be drawn from a normal distribution. `epsilon` is the precision of `product`.
     """
 
+    extend = partial(_extend, product)
+
     def alive(walk: _Walk) -> Array:
         return (walk.products == 0) | (walk.coupling[walk.products] > 0)
-
-    def extend(walk: _Walk) -> _Walk:
-        k, previous, vector, diagonal, coupling = walk
-        rest = product(vector) - coupling[k] * previous
-        along = jnp.sum(rest * vector)
-        rest -= along * vector
-        length = trees.norm(rest)
-        following = rest / jnp.where(length > 0, length, 1)
-        return _Walk(
-            k + 1, vector, following, diagonal.at[k].set(along), coupling.at[k + 1].set(length)
-        )
 
     def stretch(carry: tuple[_Walk, Ends]) -> tuple[_Walk, Ends]:
         # A look costs as much as the walk is long, so looks grow rarer.
@@ -78,8 +99,7 @@ def extremes(
         lacking = jnp.any(np.array(wanted) & ~ends.converged)
         return lacking & alive(walk) & (walk.products < max_products)
 
-    entries, pair = jnp.zeros(max_products + 1, start.dtype), jnp.zeros(2, start.dtype)
-    first = _Walk(jnp.int32(0), jnp.zeros_like(start), start / trees.norm(start), entries, entries)
+    first, pair = _start(start, max_products), jnp.zeros(2, start.dtype)
     walk, ends = lax.while_loop(unfinished, stretch, (first, Ends(pair, pair, jnp.zeros(2, bool))))
     return ends, walk.products
 

@@ -6,16 +6,19 @@ from typing import Any, Literal, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import optax
 from jax import Array
 
-from jaxgd import checks, tracing, trees
+from jaxgd import capacity, checks, tracing, trees
+from jaxgd.methods.base import Method
+from jaxgd.methods.optax_bridge import as_method
+from jaxgd.oracle import Oracle
 from jaxgd.preconditioners import Preconditioner, as_preconditioner
 from jaxgd.problems.base import MAX_EIGENBASIS_DIM, Modes, Problem, require_problem
 from jaxgd.problems.objective import as_problem
 from jaxgd.problems.quadratic import ROUNDING, ConstantHessian, Quadratic, mode_error, modes_of
 from jaxgd.problems.training import Training
-from jaxgd.theory.lanczos import extremes
+from jaxgd.theory.adaptive import Frozen, freeze
+from jaxgd.theory.lanczos import extremes, quadrature
 from jaxgd.trees import Params, Scalar, matmul
 
 _WANTED = {"both": (True, True), "min": (True, False), "max": (False, True)}
@@ -33,6 +36,7 @@ class Spectrum(NamedTuple):
         min_converged: that holds for `min`, asked for or not.
         products: how many Hessian products it took.
         eigenvalues: all of them in increasing order, if the Hessian was decomposed; else None.
+        threshold: the `max` from which the optimizer is unstable, if one was given; else None.
     """
 
     min: Array
@@ -43,6 +47,7 @@ class Spectrum(NamedTuple):
     min_converged: Array
     products: Array | int
     eigenvalues: Array | None = None
+    threshold: Array | None = None
 
     @property
     def kappa(self) -> Array:
@@ -67,6 +72,8 @@ def spectrum(
     x: Params = None,
     *,
     preconditioner: Any = None,
+    optimizer: Any = None,
+    opt_state: Any = None,
     which: Literal["both", "min", "max"] = "both",
     exact: bool | None = None,
     tol: Scalar | None = None,
@@ -79,6 +86,8 @@ def spectrum(
         problem: a problem, or a plain function if `x` is given.
         x: the point.
         preconditioner: an M, to get the eigenvalues of MH.
+        optimizer: with `opt_state`, it gives the M of its last step, and the `threshold`.
+        opt_state: the optimizer's state.
         which: the ends that must converge. "max" is far cheaper on a neural network.
         exact: decompose the Hessian, or else run Lanczos on its products, in the memory of a few
             copies of x. By default, exact if it is diagonal or has at most 2,048 unknowns.
@@ -90,10 +99,9 @@ def spectrum(
     >>> print(jaxgd.spectrum(jaxgd.quadratic([[3, 1], [1, 3]])).kappa.round(6))
     2.0
     """
-    problem = problem if isinstance(problem, Problem) else as_problem(problem, x, name="x")
+    problem, point, M = _arguments(problem, x, preconditioner, optimizer, opt_state)
     if which not in _WANTED:
         raise ValueError(f"which must be one of {', '.join(_WANTED)}, not {which!r}")
-    point = problem.start if x is None else problem.params(x)
     if tol is None:
         tol = 1e-6 if trees.epsilon(point) < 1e-10 else 1e-4
     if max_products is None:
@@ -101,8 +109,6 @@ def spectrum(
         max_products = min(max(affordable, 1000), 100_000)
     tol, seed = checks.at_least("tol", tol, 0), checks.whole_number("seed", seed, 0)
     max_products = checks.whole_number("max_products", max_products, 1)
-    M = None if preconditioner is None else as_preconditioner(preconditioner)
-    problem = problem.traced(point)
 
     if M is None and exact is not False and (basis := problem.eigenbasis()) is not None:
         eigenvalues = jnp.sort(basis.modes.eigenvalues)
@@ -112,12 +118,42 @@ def spectrum(
         rounding = jnp.where(basis.modes.coupled, basis.modes.epsilon * scale, 0)
         return _complete(eigenvalues, rounding, 0)
     if trees.size(point) <= MAX_EIGENBASIS_DIM if exact is None else exact:
-        return _dense(problem, point, M)
-    if M is not None and not M.is_diagonal:
-        raise ValueError(
-            "a preconditioner that is not diagonal needs the whole Hessian: exact=True"
+        found = _dense(problem, point, M)
+    else:
+        found = _iterated(problem, point, M, tol, max_products, _WANTED[which], jnp.asarray(seed))
+    return found._replace(threshold=M.threshold) if isinstance(M, Frozen) else found
+
+
+def _arguments(
+    problem: Any, x: Params, preconditioner: Any, optimizer: Any, opt_state: Any
+) -> tuple[Problem, Params, Preconditioner | None]:
+    """The traced problem, the point and M."""
+    problem = problem if isinstance(problem, Problem) else as_problem(problem, x, name="x")
+    point = problem.start if x is None else problem.params(x)
+    problem = problem.traced(point)
+    if optimizer is None and opt_state is None:
+        return problem, point, None if preconditioner is None else as_preconditioner(preconditioner)
+    if optimizer is None or opt_state is None or preconditioner is not None:
+        raise TypeError(
+            "optimizer and opt_state go together, in place of preconditioner: a state does not "
+            "hold its optimizer's settings"
         )
-    return _iterated(problem, point, M, tol, max_products, _WANTED[which], jnp.asarray(seed))
+    M = _frozen(as_method(optimizer), problem, point, opt_state)
+    if not checks.is_traced(M) and jnp.isnan(M.threshold):
+        raise ValueError(
+            "the optimizer has no preconditioner: it has taken no step yet, its learning rate is "
+            "zero, or its step is not a rescaled gradient with momentum"
+        )
+    return problem, point, M
+
+
+@tracing.jit
+def _frozen(method: Method, problem: Problem, x: Params, state: Any) -> Frozen:
+    def update(x: Params, grad: Params, state: Any) -> tuple[Params, Any]:
+        step = method.checked_step(x, state, Oracle(grad, problem.value(x), problem))
+        return step.applied_to(x)[1], step.state
+
+    return freeze(update, x, state)
 
 
 def _complete(eigenvalues: Array, rounding: Array, products: int) -> Spectrum:
@@ -151,29 +187,159 @@ def _iterated(
     wanted: tuple[bool, bool],
     seed: Array | int,
 ) -> Spectrum:
-    flat, unravel = trees.ravel_real(x)
-    root: Any = 1
-    if M is not None:
-        weights = M.apply(M.fit(problem.start, lambda: problem), optax.tree.ones_like(x))
-        root = jnp.sqrt(trees.flat(weights))
-
-    def product(v: Array) -> Array:
-        return root * trees.flat(problem.hvp(x, unravel(root * v)))
-
-    # Folded, so that it is not the vector that the user drew from the same small seed.
-    key = jax.random.fold_in(jax.random.key(seed), 0x1A2C205)
-    start = jax.random.normal(key, flat.shape, flat.dtype)
+    product, start = _operator(problem, x, M), _random_start(x, seed)
     ends, products = extremes(product, start, trees.epsilon(x), tol, max_products, wanted)
     converged = jnp.all(ends.converged | ~jnp.array(wanted))
     (least, greatest), (below, above) = ends.values, ends.errors
     return Spectrum(least, greatest, below, above, converged, ends.converged[0], products)
 
 
-class Sharpness(eqx.Module):
-    """A metric: the greatest eigenvalue of the Hessian at x, or NaN if it has not converged.
+def _operator(problem: Problem, x: Params, M: Preconditioner | None) -> Callable[[Array], Array]:
+    """The product with √M·H·√M, on flat vectors."""
+    flat, unravel = trees.ravel_real(x)
+    root: Any = 1
+    if M is not None:
+        if not M.is_diagonal:
+            raise ValueError(
+                "a preconditioner that is not diagonal needs the whole Hessian: "
+                "spectrum(..., exact=True)"
+            )
+        weights = M.apply(M.fit(problem.start, lambda: problem), unravel(jnp.ones_like(flat)))
+        root = jnp.sqrt(trees.flat(weights))
+    return lambda v: root * trees.flat(problem.hvp(x, unravel(root * v)))
+
+
+def _random_start(x: Params, seed: Array | int, number: Array | int = 0) -> Array:
+    # Folded, so that it is not the vector that the user drew from the same small seed.
+    key, flat = jax.random.fold_in(jax.random.key(seed), 0x1A2C205 + number), trees.flat(x)
+    return jax.random.normal(key, flat.shape, flat.dtype)
+
+
+class SpectralDensity(NamedTuple):
+    """An estimate of how the eigenvalues are distributed: a quadrature rule for each probe.
 
     Attributes:
-        problem: whose Hessian it is.
+        nodes: a row for each probe, in increasing order.
+        weights: the share of the eigenvalues that each node stands for. A row adds up to 1.
+        unknowns: the number of eigenvalues.
+        threshold: the eigenvalue from which the optimizer is unstable, if one was given.
+    """
+
+    nodes: Array
+    weights: Array
+    unknowns: Array | int
+    threshold: Array | None = None
+
+    def mean(self, fn: Callable[[Array], Array] = lambda eigenvalue: eigenvalue) -> Array:
+        """The mean of `fn` over the eigenvalues. Times `unknowns`, it is the trace of fn(H)."""
+        return jnp.sum(self.weights * fn(self.nodes).astype(self.weights.dtype)) / len(self.nodes)
+
+
+def spectral_density(
+    problem: Problem | Callable[[Params], Any],
+    x: Params = None,
+    *,
+    preconditioner: Any = None,
+    optimizer: Any = None,
+    opt_state: Any = None,
+    steps: int = 64,
+    probes: int = 8,
+    seed: int = 0,
+) -> SpectralDensity:
+    """The distribution of the Hessian's eigenvalues, by stochastic Lanczos quadrature.
+
+    It takes `steps`·`probes` Hessian products and the memory of a few copies of x, and works under
+    `jit`. The arguments up to `opt_state` are those of `spectrum`.
+
+    Args:
+        steps: nodes for each probe. More of them resolve finer detail.
+        probes: random vectors. A share of the eigenvalues is off by about 1/√(probes·unknowns).
+        seed: draws them.
+
+    >>> import jaxgd
+    >>> density = jaxgd.spectral_density(jaxgd.quadratic([1] * 900 + [5] * 100), steps=8)
+    >>> print(f"{density.mean(lambda eigenvalue: eigenvalue > 3):.2f}")
+    0.10
+    """
+    problem, point, M = _arguments(problem, x, preconditioner, optimizer, opt_state)
+    steps, probes = checks.size("steps", steps), checks.size("probes", probes)
+    advice = "lower steps or probes"
+    capacity.require(8 * steps * (4 * steps + 2 * probes), "the quadrature rules", advice)
+    seed = jnp.asarray(checks.whole_number("seed", seed, 0))
+    nodes, weights = _quadratures(problem, point, M, steps, probes, seed)
+    threshold = M.threshold if isinstance(M, Frozen) else None
+    return SpectralDensity(nodes, weights, sum(map(len, trees.real_vectors(point))), threshold)
+
+
+@tracing.jit
+def _quadratures(
+    problem: Problem, x: Params, M: Preconditioner | None, steps: int, probes: int, seed: Array
+) -> tuple[Array, Array]:
+    product = _operator(problem, x, M)
+
+    def probe(number: Array) -> tuple[Array, Array]:
+        # Random signs weigh the coordinates alike, which leaves less variance than normal entries.
+        normal = _random_start(x, seed, number)
+        return quadrature(product, jnp.copysign(jnp.ones_like(normal), normal), steps)
+
+    return jax.lax.map(probe, jnp.arange(probes, dtype=jnp.uint32))
+
+
+class _Sharpness(eqx.Module):
+    """`own` is the problem that the user named. A run offers its own as `problem`."""
+
+    own: Problem | None
+    tol: Scalar
+    max_products: int
+
+    def _at(self, x: Params, state: Any, offered: Problem | None) -> tuple[Problem, Params]:
+        if (problem := offered if self.own is None else self.own) is None:
+            raise TypeError("outside a run, sharpness needs its problem: sharpness(problem)")
+        point = problem.params(x)
+        if state is not None and isinstance(problem, Training):
+            problem = problem.with_state(state)
+        return problem.traced(point), point
+
+    def _greatest(self, problem: Problem, point: Params, M: Preconditioner | None) -> Array:
+        found = _iterated(problem, point, M, self.tol, self.max_products, _WANTED["max"], 0)
+        return jnp.where(found.converged, found.max, jnp.nan)
+
+
+class _PlainSharpness(_Sharpness):
+    def __call__(self, x: Params, state: Any = None, *, problem: Problem | None = None) -> Array:
+        return self._greatest(*self._at(x, state, problem), None)
+
+
+class _PreconditionedSharpness(_Sharpness):
+    def __call__(
+        self,
+        x: Params,
+        state: Any = None,
+        *,
+        optimizer: Any,
+        opt_state: Any,
+        problem: Problem | None = None,
+    ) -> dict[str, Array]:
+        problem, point = self._at(x, state, problem)
+        M = _frozen(as_method(optimizer), problem, point, opt_state)
+        return {"max": self._greatest(problem, point, M), "threshold": M.threshold}
+
+
+def sharpness(
+    problem: Problem | None = None,
+    *,
+    preconditioned: bool = False,
+    tol: Scalar = 1e-3,
+    max_products: int = 500,
+) -> Callable[..., Any]:
+    """A metric: the greatest eigenvalue of the Hessian at x, or NaN if it has not converged.
+
+    Args:
+        problem: whose Hessian it is. By default the run's own, on the sample that it is judged on.
+        preconditioned: take the Hessian as the run's optimizer rescales it, and return a dict: the
+            eigenvalue as "max", and as "threshold" the level from which that optimizer is unstable.
+            Both are NaN where it has no preconditioner, as Adam has none before its first step.
+            In your own loop, call the metric with `optimizer=` and `opt_state=`.
         tol: the bound on its relative error; the error itself is usually far less.
         max_products: the budget for one point.
 
@@ -184,26 +350,11 @@ class Sharpness(eqx.Module):
     >>> print(run.history["sharpness"].round(4))
     [4. 1.]
     """
-
-    problem: Problem
-    tol: Scalar
-    max_products: int
-
-    def __init__(self, problem: Problem, *, tol: Scalar = 1e-3, max_products: int = 500) -> None:
-        self.problem, self.tol = require_problem(problem), checks.at_least("tol", tol, 0)
-        self.max_products = checks.whole_number("max_products", max_products, 1)
-
-    def __call__(self, x: Params, state: Any = None) -> Array:
-        problem, point = self.problem, self.problem.params(x)
-        if state is not None and isinstance(problem, Training):
-            problem = problem.with_state(state)
-        found = _iterated(
-            problem.traced(point), point, None, self.tol, self.max_products, _WANTED["max"], 0
-        )
-        return jnp.where(found.converged, found.max, jnp.nan)
-
-
-sharpness = Sharpness
+    return (_PreconditionedSharpness if preconditioned else _PlainSharpness)(
+        None if problem is None else require_problem(problem),
+        checks.at_least("tol", tol, 0),
+        checks.whole_number("max_products", max_products, 1),
+    )
 
 
 def _congruent(problem: Problem, x: Params, M: Preconditioner | None) -> tuple[Array, Array | None]:
@@ -211,7 +362,8 @@ def _congruent(problem: Problem, x: Params, M: Preconditioner | None) -> tuple[A
     hessian = problem.hessian(x)
     if M is None:
         return hessian, None
-    factor = jnp.linalg.cholesky(M.matrix(problem.start, problem))
+    matrix = M.matrix(problem.start, problem)
+    factor = jnp.sqrt(matrix) if M.is_diagonal else jnp.linalg.cholesky(matrix)
     return matmul(factor.T, matmul(hessian, factor)), factor
 
 
