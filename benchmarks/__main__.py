@@ -30,6 +30,7 @@ SUITES = {
             "methods",
             "models",
             "diagnosis",
+            "comparison",
             "tools",
             "gpu",
         )

@@ -64,8 +64,10 @@ from .testing import assert_smooth as assert_smooth
 from .theory import predict_rate as predict_rate
 from .theory import tuned as tuned
 from .theory.spectra import sharpness as sharpness
+from .theory.spectra import spectral_density as spectral_density
 from .theory.spectra import spectrum as spectrum
 from .tuning import best as best
+from .tuning import compare as compare
 from .tuning import landmarks as landmarks
 from .tuning import tune as tune
 

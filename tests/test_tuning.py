@@ -158,3 +158,22 @@ def test_the_winner_converges_under_solve_with_a_margin(x64):
         runs = jaxgd.sweep(problem, optax.adam, {"learning_rate": nearby}, **goal)
     assert (runs.status == jaxgd.Status.CONVERGED).all()
     assert found.score < 1500
+
+
+def test_an_optax_transformation_shows_what_was_chosen():
+    method = tune(jaxgd.quadratic([1, 9], [1, 1]), optax.sgd)
+    assert repr(method) == "sgd(learning_rate=0.2)"
+    assert method.settings == {"learning_rate": pytest.approx(0.2)}
+    chained = optax.chain(optax.clip(2.0), method)
+    assert chained.update(3.0, chained.init(0.0))[0] == pytest.approx(-0.4)
+
+
+def test_best_passes_over_pruned_runs_on_a_paired_axis():
+    runs = table().sel(kappa=10, drop=True).rename_dims(rate="trial").drop_indexes("rate")
+    runs = runs.assign_coords(trial=[0, 1, 2], width=("trial", [8, 16, 16]))
+    runs.status[0] = Status.PRUNED
+    assert (best(runs, "value").rate, best(runs, "value").width) == (0.2, 16)
+    winners = best(runs, "value", per="width")
+    assert_array_equal(winners.width, [8, 16])
+    assert_array_equal(winners.rate, [np.nan, 0.2])
+    assert_array_equal(winners.value.mean("seed"), [np.nan, 1.5])

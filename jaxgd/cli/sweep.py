@@ -21,7 +21,7 @@ from jaxgd.diagnosis.wording import gradient_goal, number, ratio
 from jaxgd.plot.style import caption
 from jaxgd.problems.base import MAX_EIGENBASIS_DIM
 from jaxgd.solver.options import DEFAULT_MAX_STEPS
-from jaxgd.tuning.landmarks import landmarks
+from jaxgd.tuning.landmarks import curvature_range, landmarks
 
 _ROWS = 6
 
@@ -37,8 +37,8 @@ def _rate(value: float) -> str:
 def summary_rows(runs: xr.Dataset) -> list[dict[str, float]]:
     """The landmarks for each κ."""
     marks = landmarks(runs)
-    present = runs["eigenvalues"].where(runs["modal_gradient"] != 0)
-    columns = {"kappa": present.max("mode") / present.min("mode"), **marks.data_vars}
+    mu, L = curvature_range(runs)
+    columns = {"kappa": L / mu, **marks.data_vars}
     rows = zip(*(np.ravel(column).tolist() for column in columns.values()), strict=True)
     return [dict(zip(map(str, columns), row, strict=True)) for row in rows]
 

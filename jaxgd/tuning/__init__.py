@@ -1,7 +1,8 @@
-"""Answers read from sweeps: where the edge is, which setting won, and what step to take."""
+"""Answers read from sweeps: where the edge is, which setting or method won, and the best step."""
 
+from jaxgd.tuning.comparison import compare
 from jaxgd.tuning.landmarks import landmarks
 from jaxgd.tuning.search import Tuning, search, tune
 from jaxgd.tuning.selection import best
 
-__all__ = ["Tuning", "best", "landmarks", "search", "tune"]
+__all__ = ["Tuning", "best", "compare", "landmarks", "search", "tune"]

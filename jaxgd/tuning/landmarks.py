@@ -1,6 +1,7 @@
 """The best step size and the edge of stability in a sweep, as found and as predicted."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -10,6 +11,8 @@ from jaxgd.status import Status
 from jaxgd.sweeps.dataset import RECURRENCE_VARIABLES
 from jaxgd.theory.rates import roots, stable_curvature
 
+_NAMES = ("best_step", "best_rate", "edge")
+
 
 def landmarks(runs: xr.Dataset, along: str = "step_size") -> xr.Dataset:
     """Read the landmarks of a sweep's step-size axis, for each setting of its other axes.
@@ -17,41 +20,59 @@ def landmarks(runs: xr.Dataset, along: str = "step_size") -> xr.Dataset:
     Returns:
         `best_step`, `best_rate` and `edge`, from the measured rates alone, and NaN where the
         grid does not show them. Where theory applies and the axis is the step size, also
-        `predicted_best_step`, `predicted_best_rate` and `predicted_edge`. If a range of steps
+        `predicted_best_step`, `predicted_best_rate` and `predicted_edge`; under a schedule or
+        on minibatches these are read from the predicted rates on the grid. If a range of steps
         shares the best rate, as with heavy ball, the best step is the middle of it.
     """
     if along not in runs["rate"].dims:
         raise ValueError(f"along: the sweep has no axis {along!r}, only {runs['rate'].dims}")
     runs = runs.sortby(along)
     rate = runs["rate"].where(runs["status"] != Status.NON_FINITE)
-    names = ["best_step", "best_rate", "edge"]
-    found = xr.apply_ufunc(
-        _found,
-        runs[along],
-        rate,
-        input_core_dims=[[along]] * 2,
-        output_core_dims=[[]] * 3,
-        vectorize=True,
-    )
-    marks = dict(zip(names, found, strict=True))
-    if "predicted_rate" in runs and _is_step_size(runs, along):
-        last = runs.isel({along: int(np.nanargmax(runs[along].values))})
-        present = last["eigenvalues"].where(last["modal_gradient"] != 0)
-        gain, momentum, lag = (last[name] for name in RECURRENCE_VARIABLES[:3])
-        inputs = (
-            gain / last[along],
-            momentum,
-            lag / last[along],
-            present.min("mode"),
-            present.max("mode"),
-        )
-        predicted = xr.apply_ufunc(
-            predicted_landmarks, *xr.broadcast(*inputs), output_core_dims=[[]] * 3
-        )
-        marks |= {
-            f"predicted_{n}": v.drop_vars(along) for n, v in zip(names, predicted, strict=True)
-        }
-    return xr.Dataset(marks)
+    return _read(_found, rate, along).assign(predictions(runs, along))
+
+
+def predictions(runs: xr.Dataset, along: str) -> dict[str, xr.DataArray]:
+    """The predicted landmarks of runs that are sorted `along`, if there are any."""
+    if "predicted_rate" not in runs or along not in runs["predicted_rate"].dims:
+        return {}
+    if RECURRENCE_VARIABLES.gain not in runs:
+        marks = _read(_crossed, runs["predicted_rate"], along)
+    elif _is_step_size(runs, along):
+        marks = _in_closed_form(runs, along)
+        if runs[RECURRENCE_VARIABLES.gain].isnull().any():
+            marks = marks.fillna(_read(_crossed, runs["predicted_rate"], along))
+    else:
+        return {}
+    return {f"predicted_{name}": marks[name] for name in _NAMES}
+
+
+def _read(fn: Callable[..., Any], rates: xr.DataArray, along: str) -> xr.Dataset:
+    dims: Any = {"input_core_dims": [[along]] * 2, "output_core_dims": [[]] * 3}
+    marks = xr.apply_ufunc(fn, rates[along], rates, vectorize=True, **dims)
+    return xr.Dataset(dict(zip(_NAMES, marks, strict=True)))
+
+
+def _in_closed_form(runs: xr.Dataset, along: str) -> xr.Dataset:
+    last = runs.isel({along: int(np.nanargmax(runs[along].values))})
+    gain, momentum, lag = (last[name] for name in RECURRENCE_VARIABLES[:3])
+    inputs = xr.broadcast(gain / last[along], momentum, lag / last[along], *curvature_range(last))
+    marks = xr.apply_ufunc(predicted_landmarks, *inputs, output_core_dims=[[]] * 3)
+    return xr.Dataset(dict(zip(_NAMES, marks, strict=True))).drop_vars(along)
+
+
+def curvature_range(runs: xr.Dataset) -> tuple[xr.DataArray, xr.DataArray]:
+    """The least and the greatest eigenvalue among the modes that are present in the start."""
+    present = runs["eigenvalues"].where(runs["modal_gradient"] != 0)
+    return present.min("mode"), present.max("mode")
+
+
+def _crossed(steps: np.ndarray, rates: np.ndarray) -> tuple[float, float, float]:
+    """From exact rates. The edge is the first, as a schedule may be stable again beyond it."""
+    best_step, best_rate, _ = _found(steps, rates)
+    for place in np.flatnonzero((rates[:-1] < 1) & (rates[1:] >= 1))[:1]:
+        near = slice(place, place + 2)
+        return best_step, best_rate, float(np.interp(1, rates[near], steps[near]))
+    return best_step, best_rate, np.nan
 
 
 def _is_step_size(runs: xr.Dataset, along: str) -> bool:

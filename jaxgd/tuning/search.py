@@ -1,30 +1,38 @@
 """From a problem and a method's constructor to a ready method."""
 
+import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import xarray as xr
 
-from jaxgd import checks
+from jaxgd import checks, trees
 from jaxgd.methods.optax_bridge import as_method
 from jaxgd.preconditioners import Preconditioner
 from jaxgd.problems.base import Problem, require_problem
 from jaxgd.problems.quadratic import ConstantHessian
 from jaxgd.solver.options import DEFAULT_MAX_STEPS
+from jaxgd.solver.solution import Solution
 from jaxgd.solver.solve import solve
 from jaxgd.status import Status
 from jaxgd.sweeps.api import sweep
+from jaxgd.sweeps.dataset import MEASURED, Piece, as_piece
 from jaxgd.theory.measurement import WINDOW
 from jaxgd.theory.spectra import Spectrum, spectrum
 from jaxgd.tuning.search_space import SearchSpace
 from jaxgd.tuning.selection import scores
 
+COUNTS = ("function_evaluations", "gradient_evaluations")
 _DEFAULT_TOL = 1e-6
 _FIRST_BUDGET = 50
 _RESOLUTION = 0.004  # the final spacing of step sizes, relative
 _MOST_SLIDES = 6
 _HESSIAN_PRODUCT = 2  # gradients
+_FEW_UNKNOWNS = 32  # their Hessian is decomposed sooner than Lanczos's method is compiled
 
 # The winner is checked at these multiples of its step, and may take this many times longer there.
 _NEIGHBOURS = 1 + np.array([-1, -0.5, -0.2, 0, 0.2, 0.5, 1, 2, 4, 6, 9, 12, 16, 20]) / 100
@@ -78,7 +86,7 @@ class _Sweeps:
         self, problem: Problem, space: SearchSpace, L: float, metric: Any, sign: int, options: Any
     ) -> None:
         self._problem, self._metric, self._sign, self._options = problem, metric, sign, options
-        reach = space.reach()
+        self._space, reach = space, space.reach()
 
         def settings(share: Any, friction: Any) -> tuple[Any, Any]:
             return share * reach(1 - friction) / L, 1 - friction
@@ -90,9 +98,11 @@ class _Sweeps:
             self._budget = min(_FIRST_BUDGET, self._limit)
         self.cost, self.evaluations = np.inf, 0
         self.point: list[float] = []
+        self.nearest: list[float] = []  # the most promising point, whether it qualifies or not
 
     def _sweep(self, shares: Any, frictions: Any, budget: Any, **options: Any) -> xr.Dataset:
-        grid, options = {"share": shares, "friction": frictions}, self._options | options
+        grid = {"share": shares, "friction": frictions}
+        options = {"metrics": ["gradient_evaluations"], "progress": False} | self._options | options
         runs = sweep(self._problem, self._build, grid, max_steps=budget, **options)
         self.evaluations += int(
             (runs.get("gradient_evaluations", runs["steps"] + 1) + WINDOW).sum()
@@ -113,7 +123,9 @@ class _Sweeps:
             if self._metric == "steps":  # a run that takes longer has lost
                 self._budget = int(self.cost)
         value = scores(runs, "value")
-        return self.point or (None if value.isnull().all() else least(value))
+        found = self.point or (None if value.isnull().all() else least(value))
+        self.nearest = found or self.nearest or [float(w.points[0]) for w in windows]
+        return found
 
     def leave_a_margin(self) -> None:
         """Shorten the winning step until its neighbours converge too, in the problem's own basis.
@@ -158,6 +170,56 @@ class _Sweeps:
         return True
 
 
+class _Solves(_Sweeps):
+    """The same trials one after another, in the code that `solve` then runs the winner with."""
+
+    def __init__(self, *arguments: Any, solver: Callable[..., Solution]) -> None:
+        super().__init__(*arguments)
+        self._solve = solver
+        self._ended: dict[tuple[float, float], Piece] = {}  # a larger budget would change nothing
+
+    def _sweep(self, shares: Any, frictions: Any, budget: Any, **_: Any) -> xr.Dataset:
+        settings = (self.settings(shares, friction) for friction in frictions)
+        rows = [
+            self._trial(step, momentum, budget) for steps, momentum in settings for step in steps
+        ]
+        names = {"end/status", "end/value", f"end/{self._metric.replace('/', '.')}"} & set(rows[0])
+        columns = {
+            name.removeprefix("end/"): np.reshape([row[name] for row in rows], (-1, len(shares))).T
+            for name in names
+        }
+        return xr.Dataset({name: (("share", "friction"), v) for name, v in columns.items()})
+
+    def _trial(self, step: float, momentum: float, budget: int | None) -> Piece:
+        if (key := (float(step), float(momentum))) in self._ended:
+            return self._ended[key]
+        method = _build_with_arrays(self._space, *key)
+        run = self._solve(self._problem, method, max_steps=budget, **self._options)
+        row = as_row(run)
+        self.evaluations += row["end/gradient_evaluations"].item() + WINDOW
+        if row["end/status"] != Status.MAX_STEPS:
+            self._ended[key] = row
+        return row
+
+    def _converges_alone(self, share: float, friction: float) -> bool:
+        return True
+
+
+def _build_with_arrays(space: SearchSpace, step: float, momentum: float) -> Any:
+    """`solve` compiles the floats in an optax transformation into its code, but not the arrays."""
+    return space.build(jnp.asarray(float(step)), jnp.asarray(float(momentum)))
+
+
+def as_row(run: Solution) -> Piece:
+    """A single run as a sweep stores it, with its counts of evaluations and without its point."""
+    counts = {name: getattr(run, name) for name in COUNTS}
+    history = {name: records for name, records in run.history.items() if name != "step"}
+    kept = {name: getattr(run, name) for name in MEASURED} | {"history": history}
+    kept = jax.tree.map(lambda a: np.asarray(a)[None], kept | {"metrics": run.metrics | counts})
+    cell = np.zeros(1, int)
+    return as_piece(cell, cell, dataclasses.replace(run, x=None, state=None, **kept))
+
+
 def _zoom(trials: _Sweeps, windows: list[_Window]) -> None:
     slides = _MOST_SLIDES
     while True:
@@ -185,46 +247,95 @@ def search(
     """`tune`, with the settings that it found, their score, and what finding them cost."""
     space = SearchSpace(constructor, require_problem(problem))
     options = {name: value for name, value in options.items() if value is not None}
-    has_goal = bool(options.keys() & {"tol", "atol", "until", "steps"})
-    wants_formula = isinstance(problem, ConstantHessian) and not has_goal and metric is None
-    found = _curvatures(problem, space.preconditioner(), wants_formula)
-    spent, L = _HESSIAN_PRODUCT * int(found.products), float(max(found.max, -found.min))
-    if not np.isfinite(L):
-        raise ValueError("the Hessian at the start is not finite: check x0 and the data")
+    wants_formula = isinstance(problem, ConstantHessian) and not _has_goal(options) and not metric
+    found, L = _curvatures(problem, space.preconditioner(), wants_formula)
+    spent = _HESSIAN_PRODUCT * int(found.products)
     mu = _least_curvature(found) if wants_formula else 0
     if mu > 0 and (method := space.closed_form(mu, L + float(found.max_error))) is not None:
         return Tuning(method, {}, None, spent)
 
-    space.require_a_step()
+    options = with_default_goal(options)
     metric = metric or ("value" if "steps" in options else "steps")
-    options = {"metrics": ["gradient_evaluations"], "progress": False} | options
-    if "steps" not in options:
-        limit = options.get("max_steps", DEFAULT_MAX_STEPS)
-        options["max_steps"] = checks.whole_number("max_steps", limit, 0)
-        options |= {} if has_goal else {"tol": _DEFAULT_TOL}
-    trials = _Sweeps(problem, space, L or 1.0, metric, -1 if maximize else 1, options)
-    friction = _Window(np.log(0.1), np.log(2.5), 6, 0) if space.has_momentum else _Window(0, 1, 1)
-    _zoom(trials, [_Window(0.0, 0.4, 14), friction])
-    if trials.point and metric == "steps" and "steps" not in options and trials.cost > 0:
-        trials.leave_a_margin()
-    if not trials.point:
+    step, momentum, score, cost = _by_trials(_Sweeps, problem, space, L, metric, maximize, options)
+    if np.isnan(score):
         raise ValueError(
             f"no step size that was tried gives a run that qualifies by {metric}: raise "
             "max_steps, loosen the tolerance, or ask for the least value after steps="
         )
+    return Tuning(space.chosen(step, momentum), space.settings(step, momentum), score, spent + cost)
+
+
+def search_by_solving(
+    problem: Problem,
+    space: SearchSpace,
+    metric: str | None,
+    maximize: bool,
+    options: dict[str, Any],
+    solver: Callable[..., Solution],
+) -> Tuning:
+    """`search` with a goal, by calls of `solver`, so that running the winner compiles nothing.
+
+    If no run qualifies, the score is NaN and the method is the one that came nearest.
+    """
+    found, L = _curvatures(problem, space.preconditioner(), precise=False)
+    metric = metric or ("value" if "steps" in options else "steps")
+    kind = functools.partial(_Solves, solver=solver)
+    step, momentum, score, cost = _by_trials(kind, problem, space, L, metric, maximize, options)
+    method, spent = (
+        _build_with_arrays(space, step, momentum),
+        _HESSIAN_PRODUCT * int(found.products),
+    )
+    return Tuning(method, space.settings(step, momentum), score, spent + cost)
+
+
+def _has_goal(options: dict[str, Any]) -> bool:
+    return bool(options.keys() & {"tol", "atol", "until", "steps"})
+
+
+def with_default_goal(options: dict[str, Any]) -> dict[str, Any]:
+    """With a budget, unless the length is fixed, and with a tolerance if there is no other goal."""
+    if "steps" in options:
+        return options
+    limit = checks.whole_number("max_steps", options.get("max_steps", DEFAULT_MAX_STEPS), 0)
+    return options | {"max_steps": limit} | ({} if _has_goal(options) else {"tol": _DEFAULT_TOL})
+
+
+def _by_trials(
+    kind: Callable[..., _Sweeps],
+    problem: Problem,
+    space: SearchSpace,
+    L: float,
+    metric: str,
+    maximize: bool,
+    options: dict[str, Any],
+) -> tuple[float, float, float, int]:
+    """The step, the momentum, their score or NaN, and the gradients that the trials took."""
+    space.require_a_step()
+    trials = kind(problem, space, L or 1.0, metric, -1 if maximize else 1, dict(options))
+    friction = _Window(np.log(0.1), np.log(2.5), 6, 0) if space.has_momentum else _Window(0, 1, 1)
+    _zoom(trials, [_Window(0.0, 0.4, 14), friction])
+    if trials.point and metric == "steps" and "steps" not in options and trials.cost > 0:
+        trials.leave_a_margin()
     if metric == "steps" and trials.cost == 0:  # the start meets the goal: any step ties
         trials.point = [np.log(0.5), friction.centre]
-    step, momentum = map(float, trials.settings(*np.exp(trials.point)))
-    score = -trials.cost if maximize else trials.cost
-    spent += trials.evaluations
-    return Tuning(space.build(step, momentum), space.settings(step, momentum), score, spent)
+    step, momentum = map(float, trials.settings(*np.exp(trials.point or trials.nearest)))
+    score = (-trials.cost if maximize else trials.cost) if trials.point else np.nan
+    return step, momentum, score, trials.evaluations
 
 
-def _curvatures(problem: Problem, M: Preconditioner | None, precise: bool) -> Spectrum:
+def _curvatures(
+    problem: Problem, M: Preconditioner | None, precise: bool
+) -> tuple[Spectrum, float]:
+    """The spectrum at the start, and the greatest magnitude in it."""
     if precise or isinstance(problem, ConstantHessian):
-        return spectrum(problem, preconditioner=M, which="both" if precise else "max")
-    exact = None if M is not None and not M.is_diagonal else False
-    return spectrum(problem, preconditioner=M, which="max", exact=exact, tol=0.2)
+        found = spectrum(problem, preconditioner=M, which="both" if precise else "max")
+    else:
+        is_whole = trees.size(problem.start) <= _FEW_UNKNOWNS or not (M is None or M.is_diagonal)
+        exact = None if is_whole else False
+        found = spectrum(problem, preconditioner=M, which="max", exact=exact, tol=0.2)
+    if not np.isfinite(L := float(max(found.max, -found.min))):
+        raise ValueError("the Hessian at the start is not finite: check x0 and the data")
+    return found, L
 
 
 def _least_curvature(found: Spectrum) -> float:
@@ -248,6 +359,7 @@ def tune(
     Otherwise small sweeps start around the edge of stability that the Hessian at the start
     predicts, and close in on the best run. A trial ends as soon as it diverges or falls behind.
     The step with the fewest steps to converge is then shortened until it has a margin.
+    The method prints as what was chosen, and an optax transformation has that as `settings`.
 
     Args:
         problem: any problem.

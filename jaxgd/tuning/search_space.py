@@ -1,9 +1,11 @@
 """What a method's constructor leaves open, and what theory says about setting it."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import optax
 
 from jaxgd import checks, tracing, trees
 from jaxgd.methods.base import Method
@@ -15,6 +17,22 @@ from jaxgd.theory.stepping import first_position, next_position
 from jaxgd.tuning.landmarks import predicted_landmarks
 
 _STEP_NAMES = ("step_size", "learning_rate")
+
+
+class TunedTransformation(optax.GradientTransformationExtraArgs):
+    """An optax transformation that shows its settings, which optax hides in closures.
+
+    Attributes:
+        settings: what its constructor was given.
+    """
+
+    settings: dict[str, float] | None = None
+    _name = ""
+
+    def __repr__(self) -> str:
+        if self.settings is None:  # a copy that JAX has made
+            return super().__repr__()
+        return f"{self._name}({', '.join(f'{k}={v:.6g}' for k, v in self.settings.items())})"
 
 
 class SearchSpace:
@@ -34,8 +52,19 @@ class SearchSpace:
         self._steps = [name for name in self._names if name != "momentum"]
         self.has_momentum = "momentum" in self._names
 
+    @property
+    def has_step(self) -> bool:
+        return len(self._steps) == 1
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether it needs no argument, and has no fixed step that a search could improve on."""
+        declared = inspect.signature(self.constructor).parameters
+        defaults = [declared[name].default for name in self._names]
+        return not any(d is inspect.Parameter.empty or isinstance(d, int | float) for d in defaults)
+
     def require_a_step(self) -> None:
-        if len(self._steps) != 1:
+        if not self.has_step:
             raise ValueError(
                 "a search sets a step size and at most a momentum, but the constructor needs "
                 f"{', '.join(self._names) or 'neither'}; fix the others with functools.partial"
@@ -47,8 +76,18 @@ class SearchSpace:
     def build(self, step: Any, momentum: Any = 0.0) -> Any:
         return self.constructor(**self.settings(step, momentum))
 
+    def chosen(self, step: float, momentum: float = 0.0) -> Any:
+        """`build`, for the user to see."""
+        method = self.build(step, momentum)
+        if not isinstance(method, optax.GradientTransformation):
+            return method
+        shown = TunedTransformation(*optax.with_extra_args_support(method))
+        named = getattr(self.constructor, "func", self.constructor)
+        shown.settings, shown._name = self.settings(step, momentum), getattr(named, "__name__", "")
+        return shown
+
     def preconditioner(self) -> Any:
-        return as_method(self.build(1.0)).preconditioner() if len(self._steps) == 1 else None
+        return as_method(self.build(1.0)).preconditioner() if self.has_step else None
 
     def _unit_recurrence(self, momentum: Any = 0.0) -> Any:
         return recurrence_or_nan(self.build(1.0, momentum), self._problem.start)
@@ -66,7 +105,7 @@ class SearchSpace:
         if self.has_momentum or not np.allclose(unit, half * [2, 1, 2], rtol=1e-5, atol=0):
             return None
         step = predicted_landmarks(*np.r_[unit, mu, L])[0]
-        return self.build(float(step)) if np.isfinite(step) else None
+        return self.chosen(float(step)) if np.isfinite(step) else None
 
     def reach(self) -> Callable[[Any], Any]:
         """From a momentum to the greatest stable step size on a curvature of 1."""

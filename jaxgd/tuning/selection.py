@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Sequence
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from jaxgd.status import Status
@@ -12,6 +13,7 @@ _WORST_ALLOWED: dict[Hashable, Status] = {
     "steps": Status.CONVERGED,
     "function_evaluations": Status.COMPLETED,
     "gradient_evaluations": Status.COMPLETED,
+    "seconds": Status.COMPLETED,
 }
 
 
@@ -20,7 +22,7 @@ def default_metric(runs: xr.Dataset) -> str:
 
 
 def scores(runs: xr.Dataset, metric: str | xr.DataArray) -> xr.DataArray:
-    """The metric in every run, and NaN in those that failed."""
+    """The metric in every run, and NaN in those that failed or were pruned."""
     status = runs["status"]
     if isinstance(metric, str):
         metric = metric.replace("/", ".")  # as the Dataset spells it
@@ -46,6 +48,7 @@ def best(
 
     One failed seed disqualifies a setting. A run has failed if it diverged, met a NaN or has a
     metric that is not finite; and for a count of steps or evaluations, unless it reached its goal.
+    A pruned run counts as one that failed.
 
     Args:
         runs: from `sweep`, whole or in part.
@@ -53,6 +56,7 @@ def best(
             runs of a fixed length.
         maximize: prefer the greatest, as for an accuracy.
         per: axes to keep, with a winner for each of their values; NaN where there is none.
+            An entry that is paired with others on one axis becomes an axis of its own.
         over: the axes to average over, which are kept too; `seed` by default.
 
     Returns:
@@ -68,13 +72,18 @@ def best(
     if not isinstance(runs, xr.Dataset) or "status" not in runs:
         raise TypeError("runs must be a result of jaxgd.sweep, with its status")
     axes = [str(dim) for dim in runs["status"].dims]
-    per = _axes("per", per, axes)
+    paired = [name for axis in axes for name in settings_on(runs, axis) if name != axis]
+    per = _axes("per", per, axes + paired)
     over = [n for n in axes if n == "seed" and n not in per] if over is None else over
     over = _axes("over", over, [name for name in axes if name not in per])
     contest = [name for name in axes if name not in (*per, *over)]
 
     found = scores(runs, default_metric(runs) if metric is None else metric)
     cost = (-1 if maximize else 1) * found.mean(over, skipna=False)
+    for name in [name for name in per if name in paired and runs[name].dims[0] in contest]:
+        own = runs[name].variable
+        labels = xr.DataArray(values := pd.unique(own.values), {name: values}, name)
+        cost, runs = cost.drop_vars(name).where(labels == own), runs.drop_vars(name)
     if cost.isnull().all():
         codes, counts = np.unique(runs["status"].fillna(-1), return_counts=True)
         ended = [f"{n} {Status(c).name}" for c, n in zip(codes, counts, strict=True) if c >= 0]
@@ -86,9 +95,19 @@ def best(
     qualified = cost.notnull().any(contest)
     if qualified.all():
         return winners
+    chosen = [name for axis in contest for name in settings_on(runs, axis, index=True)]
     return winners.where(qualified).assign_coords(
-        {name: winners[name].variable.where(qualified.variable) for name in contest}
+        {name: winners[name].variable.where(qualified.variable) for name in chosen}
     )
+
+
+def settings_on(runs: xr.Dataset, axis: str, index: bool = False) -> list[str]:
+    """The grid entries on an axis: those that are paired on it, or else the axis itself.
+
+    With `index`, the axis's own labels count beside paired entries too.
+    """
+    names = [str(name) for name, values in runs.coords.items() if values.dims == (axis,)]
+    return names if index else [name for name in names if name != axis] or names
 
 
 def _axes(argument: str, names: str | Sequence[str], axes: list[str]) -> list[str]:
