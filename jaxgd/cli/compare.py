@@ -1,12 +1,10 @@
 """`jaxgd compare`: time methods on one problem, and write a table and a figure."""
 
 import argparse
-import functools
-import time
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
+import xarray as xr
 from matplotlib.figure import Figure
 from rich.table import Table
 
@@ -56,19 +54,9 @@ def _entrants(asked: list[str] | None, found: Diagnosis) -> dict[str, Any]:
     return {name: COMPARED[name].build(mu, L) for name in names}
 
 
-def _timed_run(
-    name: str, problem: Any, method: Any, tol: float, max_steps: int
-) -> tuple[_Result, jaxgd.Solution]:
-    history = jaxgd.History("grad_norm", every=-(-max_steps // _MOST_STEPS))
-    solve = functools.partial(jaxgd.solve, problem, method, max_steps=max_steps, history=history)
-    jax.block_until_ready(solve(tol=2))  # the start meets it, so this only compiles
-    began = time.perf_counter()
-    run = jax.block_until_ready(solve(tol=tol))
-    seconds = time.perf_counter() - began
-    counts = map(int, (run.steps, run.gradient_evaluations, run.function_evaluations))
-    status = jaxgd.Status(int(run.status)).name.lower()
-    numbers: Any = (*counts, float(run.value), float(run.grad_norm), seconds)
-    return _Result._make((name, status, *numbers, run.message)), run
+def _result(run: xr.Dataset) -> _Result:
+    fields = {name: run[name].item() for name in _Result._fields}
+    return _Result(**fields | {"status": jaxgd.Status(fields["status"]).name.lower()})
 
 
 def _table(results: list[_Result]) -> Table:
@@ -88,18 +76,20 @@ def run(options: argparse.Namespace) -> Outcome:
     found = jaxgd.diagnose(named.problem, names=named.features)
     methods = _entrants(options.methods, found)
     (picture,) = free_paths(options.out, "compare", ".png")
-    results, runs = [], {}
-    for name, method in methods.items():
-        result, runs[name] = _timed_run(name, named.problem, method, tol, max_steps)
-        results.append(result)
+    history = jaxgd.History("grad_norm", every=-(-max_steps // _MOST_STEPS))
+    goal: dict[str, Any] = {"tol": tol, "max_steps": max_steps, "history": history}
+    runs = jaxgd.compare({named.source: named.problem}, methods, **goal).isel(problem=0)
+    results = [_result(runs.sel({"method": name})) for name in methods]
     results.sort(key=lambda r: (r.status != "converged", r.steps))
 
     title = f"{named.title()}, {wording.gradient_goal(tol, max_steps)}"
     figure = Figure(figsize=(8, 5.4), dpi=200, layout="constrained")
-    plot.convergence(runs, figure.subplots())
+    if "history_grad_norm" in runs:  # it is not if every method raised
+        plot.curves(runs, figure.subplots())
     caption(figure, title)
     figure.savefig(picture)
     obstacles = [finding.message for finding in found.findings if not finding.columns]
+    obstacles += [f"{r.method}: {r.message}" for r in results if r.status == "failed"]
     record = named.record() | {
         "kappa": found.kappa,
         "tol": tol,

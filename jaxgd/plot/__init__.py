@@ -4,7 +4,22 @@ The colours are safe for colour-blind readers, and a run that did not converge i
 like one that did.
 """
 
-from jaxgd.plot.runs import convergence, modes, paths, spectrum
-from jaxgd.plot.sweeps import phase_diagram, rates
+from jaxgd.plot.metrics import curves, sensitivity
+from jaxgd.plot.phases import phase_diagram
+from jaxgd.plot.profiles import performance_profile
+from jaxgd.plot.rates import rates
+from jaxgd.plot.runs import convergence, modes, paths
+from jaxgd.plot.spectra import density, spectrum
 
-__all__ = ["convergence", "modes", "paths", "phase_diagram", "rates", "spectrum"]
+__all__ = [
+    "convergence",
+    "curves",
+    "density",
+    "modes",
+    "paths",
+    "performance_profile",
+    "phase_diagram",
+    "rates",
+    "sensitivity",
+    "spectrum",
+]

@@ -1,4 +1,4 @@
-"""Pictures of single runs, and of the spectrum that explains them."""
+"""Pictures of single runs."""
 
 import itertools
 from collections.abc import Iterator, Mapping
@@ -6,20 +6,18 @@ from typing import Any, TypeAlias
 
 import jax
 import numpy as np
+import xarray as xr
 from jax.flatten_util import ravel_pytree
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
-from matplotlib.ticker import MaxNLocator
 
-from jaxgd.diagnosis.roots import condition_number
-from jaxgd.diagnosis.wording import number, ratio
+from jaxgd.diagnosis.wording import number
 from jaxgd.methods.base import Method
 from jaxgd.plot import style
 from jaxgd.problems.base import Problem
 from jaxgd.solver.solution import Solution
 from jaxgd.status import Status
-from jaxgd.theory import modal_errors, spectra
-from jaxgd.theory.rates import as_eigenvalues
+from jaxgd.theory import modal_errors
 from jaxgd.theory.spectra import modes_under
 
 Runs: TypeAlias = Solution | Mapping[str, Solution]
@@ -31,6 +29,8 @@ def _named(runs: Runs) -> Iterator[tuple[str, Solution, str]]:
     """Each run with its name and its colour."""
     if isinstance(runs, Solution):
         runs = {"measured": runs}
+    if isinstance(runs, xr.Dataset):
+        raise TypeError("runs must be a Solution, or a dict of them; plot.curves draws a sweep")
     if not (isinstance(runs, Mapping) and runs):
         raise TypeError("runs must be a Solution, or a dict of them by name")
     for (name, run), colour in zip(runs.items(), itertools.cycle(style.COLOURS)):
@@ -74,7 +74,9 @@ def _thinned(steps: np.ndarray) -> np.ndarray:
 def _modal_gradients(run: Solution, steps: np.ndarray) -> tuple[np.ndarray, Any] | None:
     """What theory expects at those steps, and the modes' directions if they are not orthogonal."""
     problem, method = run.origin or (None, None)
-    if problem is None or not isinstance(method, Method) or method.recurrence() is None:
+    if problem is None or not isinstance(method, Method):
+        return None
+    if method.recurrence() is None and method.recurrences(1) is None:
         return None
     modes, shapes = modes_under(problem, method.preconditioner())
     if modes is None:
@@ -92,7 +94,7 @@ def _theory_line(ax: Axes, steps: np.ndarray, values: np.ndarray) -> Line2D:
 def convergence(runs: Runs, ax: Axes | None = None, *, metric: str = "grad_norm") -> Axes:
     """A recorded metric against the step, with the gradient norm that theory predicts.
 
-    The prediction is drawn for a method with a fixed recurrence on a quadratic. The steps are on
+    The prediction is drawn for a method with a known recurrence on a quadratic. The steps are on
     a log scale if some runs are far longer than others.
 
     Args:
@@ -231,51 +233,4 @@ def modes(run: Solution, ax: Axes | None = None, *, problem: Problem | None = No
     rounding = 100 * np.finfo(run.grad_norm.dtype).eps * errors[0].max()
     ax.set_ylim(max(floor, rounding), ceiling)
     style.legend(ax, curves + theory, columns=3)
-    return ax
-
-
-def _eigenvalues(source: Any) -> np.ndarray:
-    source = spectra.spectrum(source) if isinstance(source, Problem) else source
-    eigenvalues = getattr(source, "eigenvalues", source)
-    if eigenvalues is None:
-        raise ValueError("only the extreme eigenvalues of so large a problem are known")
-    return np.sort(np.ravel(as_eigenvalues(eigenvalues)))
-
-
-def spectrum(source: Any, ax: Axes | None = None) -> Axes:
-    """Eigenvalues in increasing order, on a log scale, with the condition number.
-
-    Those that are zero or negative, which such a scale has no place for, lie on the lower edge.
-
-    Args:
-        source: a problem, a spectrum, a diagnosis or an array; or a dict of them by name.
-        ax: new axes by default.
-
-    >>> import jaxgd
-    >>> jaxgd.plot.spectrum(jaxgd.quadratic([1, 50])).lines[0].get_label()
-    'κ = 50.0'
-    """
-    sources = source if isinstance(source, Mapping) else {"": source}
-    ax, handles = style.axes(ax), []
-    looks = zip(itertools.cycle(style.COLOURS), itertools.cycle("osD^"))
-    for (name, each), (colour, marker) in zip(sources.items(), looks, strict=False):
-        values = _eigenvalues(each)
-        place, prefix = np.arange(1, len(values) + 1), f"{name}: " * bool(name)
-        label, size = f"{prefix}κ = {ratio(condition_number(values))}", 5 if place[-1] < 60 else 2
-        positive = np.where(values > 0, values, np.nan)
-        handles += ax.plot(place, positive, marker, color=colour, markersize=size, label=label)
-        for kind, mark, chosen in (("zero", "x", values == 0), ("negative", "v", values < 0)):
-            if chosen.any():
-                handles += ax.plot(
-                    place[chosen],
-                    np.zeros(chosen.sum()),
-                    mark,
-                    color=colour,
-                    transform=ax.get_xaxis_transform(),
-                    clip_on=False,
-                    label=f"{prefix}{chosen.sum():,} {kind}",
-                )
-    ax.set(yscale="log", xlabel="mode", ylabel="eigenvalue λ")
-    ax.xaxis.set_major_locator(MaxNLocator(integer=True))
-    style.legend(ax, handles)
     return ax
