@@ -4,6 +4,7 @@ import runpy
 from pathlib import Path
 from types import SimpleNamespace
 
+import jax
 import numpy as np
 import pytest
 import scipy.optimize
@@ -157,3 +158,15 @@ def test_sharpness(run):
     share = runs.history_sharpness * runs.step_size / 2
     assert share.notnull().all() and (share.isel(iteration=0) < 0.3).all()
     assert_allclose(share.isel(iteration=slice(-10, None)), 1, atol=0.15)
+
+
+@pytest.mark.promotes("flax", ranks=True)
+def test_transformer(run, request):
+    request.addfinalizer(lambda: jax.config.update("jax_enable_x64", True))
+    example = run("transformer")
+    assert len((FOLDER / "transformer.py").read_text().splitlines()) < 40
+    steps, counts = np.unique(example.runs.steps, return_counts=True)
+    assert (steps.tolist(), counts.tolist()) == ([20, 50, 200], [24, 8, 4])
+    curve = example.longer.history["held_out"]
+    assert_allclose(curve[:21], example.cell.history_held_out, rtol=0.02)
+    assert curve[-1] < curve[20] < np.log(27)
