@@ -20,9 +20,10 @@ from jaxgd.problems.base import Attainment, Problem
 from jaxgd.problems.batches import Args, Rows, take_rows
 from jaxgd.problems.matrices import Dense, Matrix, Rescaled, Sparse
 from jaxgd.problems.training import Extent, Training, as_seed
-from jaxgd.trees import Scalar
+from jaxgd.trees import Scalar, matmul
 
 _NOISE_ROWS = 32
+_MOST_GRAM_DIM = 32
 
 
 class PaddedRows(NamedTuple):
@@ -42,6 +43,14 @@ class PaddedRows(NamedTuple):
         values, columns = np.zeros(shape, matrix.dtype), np.zeros(shape, np.int32)
         values[is_entry], columns[is_entry] = matrix.data, matrix.indices
         return cls(data.own_copy(values), data.own_copy(columns))
+
+
+class _Moments(NamedTuple):
+    """A minibatch of least squares: the numbers of its rows, XᵀX/b and Xᵀy/b."""
+
+    rows: Array
+    gram: Array
+    target: Array
 
 
 class MinibatchRegression(Training):
@@ -104,6 +113,21 @@ class MinibatchRegression(Training):
     def _on(self, args: Args, stream: int, count: Any) -> Problem:
         full = self.full_batch
         return _Batch(self.x0, self._matrix(args[0]), args[1], full.ridge, full.row_losses)
+
+    def drawn(self, step: Array, sharing: int) -> Any:
+        """Runs that share a minibatch of few features take a step sooner from its moments."""
+        rows, dim = super().drawn(step, sharing), self.x0.size
+        is_worth_it = dim <= min(_MOST_GRAM_DIM, 2 * sharing) and sharing > 1
+        if not (is_worth_it and self.is_reduced):
+            return rows
+        X, y = take_rows(self.args, rows)
+        return _Moments(rows, matmul(X.T, X) / len(y), matmul(y, X) / len(y))
+
+    def for_step(self, step: Array, drawn: Any = None) -> Problem:
+        if not isinstance(drawn, _Moments):
+            return super().for_step(step, drawn)
+        batch: Any = super().for_step(step, drawn.rows)
+        return dataclasses.replace(batch, moments=drawn)
 
     def sampled(self) -> Self:
         return self if self.is_reduced else super().sampled()
@@ -189,11 +213,16 @@ class _Batch(Problem):
     targets: Array
     ridge: Array
     row_losses: Callable[[Array, Array], tuple[Array, Array]] = eqx.field(static=True)
+    moments: _Moments | None = None
 
     def value(self, x: Array) -> Array:
         return self.evaluate(x).value
 
     def evaluate(self, x: Array) -> Evaluation:
         losses, slopes = self.row_losses(self.matrix.times(x), self.targets)
-        grad = self.matrix.transposed_times(slopes / len(slopes)) + self.ridge * x
-        return Evaluation(jnp.mean(losses) + jnp.sum(self.ridge * x * x) / 2, grad)
+        value = jnp.mean(losses) + jnp.sum(self.ridge * x * x) / 2
+        if self.moments is None:
+            grad = self.matrix.transposed_times(slopes / len(slopes))
+        else:  # XLA fuses this sum into the step, where a product would be a kernel of its own
+            grad = sum(self.moments.gram[i] * x[i] for i in range(x.size)) - self.moments.target
+        return Evaluation(value, grad + self.ridge * x)

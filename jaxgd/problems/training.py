@@ -25,6 +25,7 @@ from jaxgd.problems.batches import (
     Window,
     key_for,
     rows_of,
+    take_rows,
 )
 from jaxgd.problems.pytree import Objective
 from jaxgd.trees import Params
@@ -112,8 +113,13 @@ class Training(Objective):
         """The key that it gets there, if it takes one."""
         return key_for(self.seed, STEP_KEYS, step)
 
-    def for_step(self, step: Array) -> Problem:
-        return self._on(self.batch(step), STEP_KEYS, step)
+    def drawn(self, step: Array, sharing: int) -> Any:
+        """The small part of a step's minibatch that is worth making ahead, for so many runs."""
+        return self.batches.drawn(self.seed, step) if isinstance(self.batches, Rows) else None
+
+    def for_step(self, step: Array, drawn: Any = None) -> Problem:
+        args = self.batch(step) if drawn is None else take_rows(self.args, drawn)
+        return self._on(args, STEP_KEYS, step)
 
     def _on(self, args: Args, stream: int, count: Any) -> Problem:
         """The plain problem of one batch. `state_and_aux` takes its auxiliary output apart."""

@@ -16,6 +16,7 @@ from jax import Array, lax
 
 from jaxgd import kernel, trees
 from jaxgd.solver.run import Run
+from jaxgd.tracing.last_axis import vmap_last
 
 FEW_LEAVES = 8
 """Up to here, code for each leaf is cheap to compile."""
@@ -56,6 +57,11 @@ class Layout(NamedTuple):
         It compiles the step once more, for which a CPU has time only on a diagonal problem.
         """
         return self.accelerated or self.unroll > 0
+
+    @property
+    def vectorises_runs(self) -> bool:
+        """Whether a CPU's vector instructions take several runs at a time."""
+        return self.run_axis == -1 and not self.accelerated
 
     @property
     def size(self) -> int:
@@ -159,8 +165,8 @@ class Batch:
         )
         return Run(problem, method, options, metrics)
 
-    def each(self, fn: Callable[..., Any], *args: Any) -> Any:
-        """`fn(run, *args)` for every run."""
+    def each(self, fn: Callable[..., Any], *args: Any, often: bool = False) -> Any:
+        """`fn(run, *args)` for every run. If it is to run `often`, more is spent on tracing it."""
         if self._axis is None:
             return fn(self.run, *args)
 
@@ -168,6 +174,8 @@ class Batch:
             return fn(self._own_run(values), *args)
 
         in_axes = self._axes, *[self._axis] * len(args)
+        if often and self.layout.vectorises_runs:
+            return vmap_last(one, in_axes, self.layout.width, self._columns, *args)
         return jax.vmap(one, in_axes, self._axis, axis_size=self.layout.width)(self._columns, *args)
 
     def apart(self, fn: Callable[..., Any], *args: Any) -> Any:

@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from jaxgd import capacity, checks, kernel, trees
 from jaxgd.methods import optax_states
-from jaxgd.solver import blocks, looks, rate
+from jaxgd.solver import blocks, draws, looks, rate
 from jaxgd.solver.batch import FEW_LEAVES, Batch
 from jaxgd.solver.run import Iterate, Move, Run
 from jaxgd.solver.termination import (
@@ -177,6 +177,10 @@ def _unchecked_steps(
     steps = state.iterate.steps
     if state.block is None:
         layout = batch.layout
+        if batch.run.is_training:  # all runs pause together, so that they go on in step
+            first = jnp.min(jnp.where(active, steps, NEVER))
+            end = first + jnp.minimum(draws.length(batch), NEVER - first)
+            return state, jnp.minimum(jnp.minimum(stop, pause), end)
         stretch = _STEPS_BETWEEN_REVIEWS // (2 if layout.accelerated else 1)
         stretch = NEVER if layout.width == 1 else stretch
         return state, steps + jnp.minimum(jnp.minimum(stop, pause) - steps, stretch)
@@ -194,7 +198,10 @@ def _unchecked_steps(
 
 
 class _Stepping(NamedTuple):
-    """The carry of the checked steps. `x` is flat, and only a tree of many leaves has it."""
+    """The carry of the checked steps. `x` is flat, and only a tree of many leaves has it.
+
+    On minibatches the `clock` is the number of the step that is next, which all runs share.
+    """
 
     iterate: Iterate
     activity: Array
@@ -202,6 +209,7 @@ class _Stepping(NamedTuple):
     x: Array | None
     window: Array | None
     row: Any
+    clock: Array | None
 
 
 def _checked_steps(
@@ -211,7 +219,7 @@ def _checked_steps(
     verdict, snapshot, checking = state.verdict, state.snapshot, ~jnp.asarray(measuring)
 
     def step(loop: _Stepping) -> _Stepping:
-        at, move, moved = _take_step(batch, loop.iterate, loop.activity)
+        at, move, moved = _take_step(batch, loop.iterate, loop.activity, loop.clock, drawn)
         x = batch.flat(at.x)  # compilation drops this and the change where nothing reads them
         change = batch.flat(move.change) if loop.x is None else x - loop.x
         glance, last = _glance(batch, at, move, x, change)
@@ -223,7 +231,8 @@ def _checked_steps(
             activity = jnp.where(fading & checking, _FADING, activity)
         waiting = jnp.where(loop.activity == _EVALUATING, _ALARMED, loop.activity)
         activity, last = jnp.where(moved, activity, waiting), jnp.where(moved, last, loop.last)
-        after = _Stepping(at, activity, last, None if loop.x is None else x, None, None)
+        clock = None if loop.clock is None else loop.clock + 1
+        after = _Stepping(at, activity, last, None if loop.x is None else x, None, None, clock)
         if loop.window is None:
             return after
         window = lax.dynamic_update_index_in_dim(loop.window, change, loop.row, 0)
@@ -233,11 +242,17 @@ def _checked_steps(
     activity = jnp.where(active & (at.steps < end), _STEPPING, _PAUSED)
     activity = jnp.where(verdict.status == UNJUDGED, _ALARMED, activity)
     activity = jnp.where(verdict.status == UNEVALUATED, _EVALUATING, activity)
+    clock = jnp.min(jnp.where(active, at.steps, NEVER)) if batch.run.is_training else None
+    drawn = None if clock is None else draws.ahead(batch, clock)
     x = batch.flat(at.x) if _has_many_leaves(at) and not batch.run.is_training else None
-    first = _Stepping(
-        at, activity, state.last, x, window, None if window is None else jnp.uint32(0)
-    )
-    loop = batch.while_any(lambda loop: loop.activity <= _STEPPING, step, first)
+    row = None if window is None else jnp.uint32(0)
+    first = _Stepping(at, activity, state.last, x, window, row, clock)
+    if clock is not None and batch.layout.vectorises_runs:
+        # Asking whether any run goes on would cost a good part of so small a step.
+        until = jnp.max(jnp.where(activity == _STEPPING, end, 0))
+        loop = lax.while_loop(lambda loop: loop.clock < until, step, first)
+    else:
+        loop = batch.while_any(lambda loop: loop.activity <= _STEPPING, step, first)
     return state._replace(iterate=loop.iterate, last=loop.last), loop.activity, loop.window
 
 
@@ -247,14 +262,16 @@ def _has_many_leaves(at: Iterate) -> bool:
     return len(leaves) > FEW_LEAVES and not any(map(trees.is_sharded, leaves))
 
 
-def _take_step(batch: Batch, old: Iterate, activity: Array) -> tuple[Iterate, Move, Array]:
+def _take_step(
+    batch: Batch, old: Iterate, activity: Array, clock: Any, drawn: draws.Drawn | None
+) -> tuple[Iterate, Move, Array]:
     """The step site. It returns the next iterates, the move, and which runs made it."""
-    going, clock = activity == _STEPPING, None
-    if batch.run.is_training:
-        # A run that a false alarm held back catches up first, so that all share one minibatch.
-        clock = jnp.min(jnp.where(going, old.steps, NEVER))
-        going &= old.steps == clock
-    move = batch.each(partial(Run.step, clock=clock), old)
+    going = activity == _STEPPING
+    if drawn is not None:
+        going &= old.steps == clock  # a run that a false alarm held back catches up first
+        move = draws.step(batch, old, clock, drawn)
+    else:
+        move = batch.each(Run.step, old)
     at = move.iterate
     # A single run needs no mask, unless the loop has its first gradient to find.
     if batch.layout.run_axis is not None or (old.trials is None and old.grad is not None):
@@ -272,7 +289,7 @@ def _glance(batch: Batch, at: Iterate, move: Move, x: Array, change: Array) -> t
     """What the cheap check needs, and `SolverState.last`. x and the change are flat."""
     run = batch.run
     if run.is_training:
-        grad_norm = jnp.where(jnp.isnan(move.seen.value), jnp.nan, batch.norm(move.seen.grad))
+        grad_norm = batch.norm(move.seen.grad)
         if optax_states.skips_bad_gradients(at.state):
             is_skipped = ~jnp.isfinite(grad_norm) & jnp.isfinite(batch.norm(x))
             grad_norm = jnp.where(is_skipped, 0, grad_norm)

@@ -126,7 +126,7 @@ class Run(NamedTuple):
                 "constraint would not bind; write the constraint as a change of variables"
             )
         if self.is_training:
-            unseen = jnp.full_like(here.value, jnp.nan)
+            unseen = jnp.full_like(here.value, jnp.nan) if self.options.uses("batch_loss") else None
             model = _hide_keys(self.problem.model_state)
             return first._replace(model=model, batch_loss=unseen), False
         if step.failed is not None and not self.options.fixed_length:
@@ -138,17 +138,23 @@ class Run(NamedTuple):
         reads_value |= "value" in self.options.until or not self.problem.gradient_shows_all
         return first._replace(value=value if reads_value else None, grad=grad), blank
 
-    def step(self, at: Iterate, clock: Array | None = None) -> Move:
-        """One step. Runs that share a `clock`, the number of the step, share their minibatch."""
-        problem = self.whole(at).for_step(at.steps if clock is None else clock)
-        if isinstance(self.problem, Training):
+    def step(self, at: Iterate, clock: Array | None = None, drawn: Any = None) -> Move:
+        """One step. Runs that share a `clock`, the number of the step, share their minibatch.
+
+        Args:
+            drawn: what `Training.drawn` has made ahead of that minibatch, if anything.
+        """
+        problem, model = self.whole(at), None
+        if isinstance(training := problem, Training):
+            problem = training.for_step(at.steps if clock is None else clock, drawn)
             seen, more = problem.evaluate_with_aux(at.x)
-            model, batch_loss = self.problem.state_and_aux(more)[0], seen.value
+            model = training.state_and_aux(more)[0]
         else:
-            seen, model, batch_loss = self._smooth_part(at), None, None
+            seen = self._smooth_part(at)
         step = _method_step(self.method, problem, at.x, _show_keys(at.state), seen)
         x, change = step.applied_to(at.x)
         state, model = _hide_keys((step.state, model))
+        batch_loss = None if at.batch_loss is None else seen.value
         after = Iterate(x, at.steps + 1, state, model, batch_loss=batch_loss)
         if found := step.evaluation is not None and at.grad is not None:
             value, grad = step.evaluation

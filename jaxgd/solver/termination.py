@@ -35,6 +35,7 @@ again when it goes on after an end."""
 
 _MARGIN = 1.0001  # keeps the cheap check on the safe side of the review's rounding
 _EVALUATIONS_BETWEEN_REVIEWS = 4  # on minibatches a review costs one
+_WILDER = 32
 
 
 class Reading(NamedTuple):
@@ -366,6 +367,13 @@ class MinibatchTermination(Termination):
         return Point(
             at, at.x, grad if self.run.restriction is None else self.run.residual(at), noise
         )
+
+    def review(self, point: Point, glance: Glance, before: Verdict) -> Verdict:
+        """After a false alarm it takes a wilder minibatch to raise the next, so there are few."""
+        verdict = super().review(point, glance, before)
+        wilder = _WILDER * glance.grad_norm
+        was_false = (verdict.status < 0) & (glance.grad_norm >= verdict.high) & (wilder < jnp.inf)
+        return verdict._replace(high=jnp.where(was_false, wilder, verdict.high))
 
     def _explodes(self, glance: Glance, before: Verdict) -> Array:
         return glance.grad_norm >= before.high

@@ -195,16 +195,21 @@ def _describe_parameter(value: Any, rules: bool) -> Hashable:
     return _content(value) if isinstance(value, np.ndarray) else value
 
 
+def apply_equation(jaxpr: Any, equation: Any, *operands: Any) -> list[Any]:
+    """One equation of a jaxpr, as a function."""
+    inputs, outputs = ([Var(v.aval) for v in side] for side in (equation.invars, equation.outvars))
+    call = equation.replace(invars=inputs, outvars=outputs)
+    alone = jaxpr.replace(constvars=[], invars=inputs, outvars=outputs, eqns=[call])
+    return jax.core.eval_jaxpr(alone, (), *operands)
+
+
 def _describe_derivative(jaxpr: Any, equation: Any) -> Hashable:
     """A custom rule is Python that has not run yet, so it too must be traced to be known."""
     if _is_activation(equation):
         return None
-    inputs, outputs = ([Var(v.aval) for v in side] for side in (equation.invars, equation.outvars))
-    call = equation.replace(invars=inputs, outvars=outputs)
-    alone = jaxpr.replace(constvars=[], invars=inputs, outvars=outputs, eqns=[call])
 
     def primal(*values: Any) -> list[Any]:
-        results = jax.core.eval_jaxpr(alone, (), *values)
+        results = apply_equation(jaxpr, equation, *values)
         return [result for result in results if jnp.issubdtype(result.dtype, jnp.inexact)]
 
     def backward(*values: Any) -> Any:
@@ -212,7 +217,7 @@ def _describe_derivative(jaxpr: Any, equation: Any) -> Hashable:
         return results, pull_back(results)
 
     try:
-        traced = jax.make_jaxpr(backward)(*(variable.aval for variable in inputs))
+        traced = jax.make_jaxpr(backward)(*(variable.aval for variable in equation.invars))
     except Exception:  # a broken rule raises again if the run needs it, and is harmless if not
         return _OPEN_RULE
     if any(isinstance(constant, jax.core.Tracer) for constant in traced.consts):
