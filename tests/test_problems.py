@@ -101,3 +101,30 @@ def test_float32_data_stays_float32():
 def test_bad_data_is_named(build, message):
     with pytest.raises((ValueError, TypeError), match=message):
         build()
+
+
+TRIDIAGONAL = np.array([[2.0, 1, 0], [1, 3, 4], [0, 4, 0]])
+
+
+@pytest.mark.parametrize(
+    ("layout", "options"),
+    [
+        ("COO", {"nse": 8}),
+        ("CSR", {"nse": 8}),
+        ("CSC", {}),
+        ("BCSR", {}),
+        ("BCOO", {"nse": 8}),
+        ("BCOO", {"n_batch": 1}),
+        ("BCOO", {"n_dense": 1}),
+    ],
+)
+@pytest.mark.promotes("jax.experimental.sparse", ranks=True)
+def test_every_sparse_format_of_jax(layout, options):
+    A = getattr(jax_sparse, layout).fromdense(TRIDIAGONAL, **options)
+    np.testing.assert_array_equal(jaxgd.quadratic(A).matrix.dense(), TRIDIAGONAL)
+
+
+def test_a_stack_of_sparse_matrices_is_refused():
+    stack = jax_sparse.BCOO((np.ones((2, 1)), np.zeros((2, 1, 2), np.int32)), shape=(2, 3, 3))
+    with pytest.raises(ValueError, match=r"A must be one sparse matrix.*\(2, 3, 3\)"):
+        jaxgd.quadratic(stack)

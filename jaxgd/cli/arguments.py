@@ -132,7 +132,7 @@ def _shared(parser: argparse.ArgumentParser, *, fits_a_model: bool = True) -> No
 
     group = parser.add_argument_group("the problem")
     add = group.add_mutually_exclusive_group().add_argument
-    add("file", nargs="?", type=Path, metavar="FILE", help="a CSV or TSV table, .npz or .mtx")
+    add("file", nargs="?", type=Path, metavar="FILE", help="a table, a matrix or .npz")
     add("--data", type=Path, metavar="FILE", help="the same as FILE")
     add("--matrix", type=Path, metavar="FILE", help="a Matrix Market file with any name")
     add = group.add_argument

@@ -3,6 +3,8 @@
 import argparse
 import contextlib
 import csv
+import lzma
+import tarfile
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -13,8 +15,9 @@ import numpy as np
 import pandas as pd
 
 from jaxgd import checks
-from jaxgd.cli.arrays import System, read_matrix_market, read_npz
-from jaxgd.cli.tables import Table, read_table
+from jaxgd.cli import files
+from jaxgd.cli.arrays import System
+from jaxgd.cli.tables import Table, Wanted
 from jaxgd.diagnosis.api import model_name
 from jaxgd.diagnosis.wording import counted, printable
 from jaxgd.problems.base import Problem
@@ -24,9 +27,9 @@ from jaxgd.problems.logistic import logistic
 from jaxgd.problems.quadratic import quadratic
 from jaxgd.problems.standardize import standardize
 
-_FOR_TEXT = ("decimal", "encoding")
-_FOR_REGRESSION = ("target", "features", "intercept", "model", "l2", "standardize", *_FOR_TEXT)
-_DAMAGED = (OverflowError, EOFError, LookupError, csv.Error, zipfile.BadZipFile, zlib.error)
+_FOR_REGRESSION = (*Wanted._fields, "intercept", "model", "l2", "standardize")
+_UNPACKING = (EOFError, lzma.LZMAError, tarfile.TarError, zipfile.BadZipFile, zlib.error)
+_DAMAGED = (OSError, OverflowError, LookupError, NotImplementedError, csv.Error, *_UNPACKING)
 
 
 class NamedProblem(NamedTuple):
@@ -57,7 +60,11 @@ def load(options: argparse.Namespace) -> NamedProblem | None:
     if options.l2 is not None:
         checks.at_least("--l2", options.l2, 0)
     with _reading(path):
-        content, name = _read(path, options), printable(path.name)
+        wanted = Wanted(*(getattr(options, name) for name in Wanted._fields))
+        content, name = (
+            files.read(path, wanted, is_matrix=bool(options.matrix)),
+            printable(path.name),
+        )
         if isinstance(content, Table):
             return _regression(content, name, options)
         _refuse(options, _FOR_REGRESSION, "goes with a table, and this is a matrix")
@@ -77,7 +84,7 @@ def _refuse(options: argparse.Namespace, names: tuple[str, ...], reason: str) ->
 @contextlib.contextmanager
 def _reading(path: Path) -> Iterator[None]:
     shown = printable(str(path))
-    if not path.is_file():
+    if not path.exists():
         raise ValueError(f"{shown}: there is no such file")
     try:
         yield
@@ -86,20 +93,13 @@ def _reading(path: Path) -> Iterator[None]:
             f"{shown}: this is not {getattr(error, 'encoding', 'such').upper()} text. Save it as "
             "CSV in UTF-8, or name its encoding, as in --encoding cp1252 or --encoding utf-16"
         ) from None
+    except ImportError as error:
+        raise ValueError(
+            f"{shown}: this format needs a package that is not installed. Install jaxgd[formats], "
+            f"or save it as CSV ({str(error).splitlines()[0]})"
+        ) from None
     except (ValueError, TypeError, *_DAMAGED) as error:
         raise ValueError(f"{shown}: {str(error).strip()}") from None
-
-
-def _read(path: Path, options: argparse.Namespace) -> Table | System:
-    name = path.name.lower()
-    if name.endswith(".npz"):
-        _refuse(options, _FOR_TEXT, "goes with a table in text")
-        return read_npz(path, options.target, options.features)
-    if options.matrix or name.endswith((".mtx", ".mtx.gz", ".mtx.bz2")):
-        return read_matrix_market(path)
-    if options.target is None:
-        raise ValueError("a table needs --target, the column to predict")
-    return read_table(path, options.target, options.features, options.decimal, options.encoding)
 
 
 def _regression(table: Table, name: str, options: argparse.Namespace) -> NamedProblem:

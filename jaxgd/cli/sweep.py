@@ -167,7 +167,7 @@ def run(options: argparse.Namespace) -> Outcome:
     seconds = time.perf_counter() - began
 
     title = f"{method} on {setup.description}, {gradient_goal(tol, max_steps)}"
-    runs.to_netcdf(data, engine="scipy")
+    runs.to_netcdf(data)
     with ThreadPoolExecutor(1) as background:  # the check is XLA's work, and the figure Python's
         verifying = background.submit(_verified, runs)
         summary_figure(runs, title).savefig(picture, pil_kwargs={"compress_level": 2})

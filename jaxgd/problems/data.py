@@ -96,9 +96,7 @@ def real_matrix(name: str, data: Any, dtype: np.dtype, *, finite: bool = True) -
     if isinstance(data, jax_sparse.JAXSparse):
         if checks.is_traced(data):
             raise TypeError(f"{name} is sparse and traced: build the problem outside jit and vmap")
-        bcoo: Any = data.to_bcoo() if isinstance(data, jax_sparse.BCSR) else data
-        bcoo = bcoo.sum_duplicates()
-        data = scipy.sparse.coo_array((bcoo.data, np.asarray(bcoo.indices).T), bcoo.shape)
+        data = _as_scipy(name, data)
     if not scipy.sparse.issparse(data):
         return real_array(name, data, dtype, finite=finite)
     if 0 in data.shape:
@@ -110,6 +108,29 @@ def real_matrix(name: str, data: Any, dtype: np.dtype, *, finite: bool = True) -
         else np.zeros(0, dtype)
     )
     return scipy.sparse.coo_array((values, matrix.coords), matrix.shape)
+
+
+def _as_scipy(name: str, matrix: Any) -> Any:
+    """Any of JAX's sparse formats. Entries beyond the shape are its padding."""
+    if isinstance(matrix, jax_sparse.CSR | jax_sparse.CSC):
+        layout = (
+            scipy.sparse.csr_array if isinstance(matrix, jax_sparse.CSR) else scipy.sparse.csc_array
+        )
+        return layout(
+            tuple(map(np.array, (matrix.data, matrix.indices, matrix.indptr))), matrix.shape
+        )
+    if matrix.ndim != 2:
+        raise ValueError(f"{name} must be one sparse matrix, but its shape is {matrix.shape}")
+    if isinstance(matrix, jax_sparse.COO):
+        indices = np.column_stack([matrix.row, matrix.col])
+    else:
+        matrix = matrix.to_bcoo() if isinstance(matrix, jax_sparse.BCSR) else matrix
+        if matrix.n_batch or matrix.n_dense:
+            matrix = matrix.update_layout(n_batch=0, n_dense=0)
+        indices = np.asarray(matrix.indices)
+    stored = (indices < matrix.shape).all(axis=1)
+    entries = np.asarray(matrix.data)[stored], indices[stored].T
+    return scipy.sparse.coo_array(entries, matrix.shape).tocsr()
 
 
 def dense_if_faster(matrix: Any) -> Any:

@@ -78,7 +78,9 @@ def as_piece(cells: np.ndarray, budget: np.ndarray, solution: Solution) -> Piece
         ("history", solution.history),
     ):
         for path, values in jax.tree.leaves_with_path(tree):
-            piece[f"{kind}/{_dotted(path)}"] = _storable(values)
+            if (key := f"{kind}/{_dotted(path)}") in piece:
+                raise ValueError(f"two results would both be named {_dotted(path)!r}; rename one")
+            piece[key] = _storable(values)
     return piece
 
 
