@@ -39,6 +39,18 @@ def test_least_squares_with_ridge_and_intercept(form, shape):
     assert diagonal(w @ vectors) == pytest.approx(problem(w))
 
 
+@pytest.mark.parametrize("scale", [1.0, 1e-170, 1e170])
+@pytest.mark.parametrize("independent", [1, 0.1, 0.01, 1e-6])
+def test_tall_data_keeps_its_digits_however_nearly_its_columns_depend(independent, scale):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(5000, 1)) + independent * rng.normal(size=(5000, 4))
+    y = X @ [1, -2, 3, -4] + rng.normal(size=5000) * independent
+    solution = jaxgd.solve(jaxgd.least_squares(X * [scale, 1, 1, 1], y))
+    assert_allclose(
+        solution.x * np.array([scale, 1, 1, 1]), np.linalg.lstsq(X, y)[0], 1e-13 / independent
+    )
+
+
 def test_least_squares_of_traced_data():
     X, y = np.array([[1.0, 2], [3, 4], [5, 7]]), np.array([1.0, 0, 2])
     gradient = jax.grad(lambda y: jaxgd.least_squares(X, y)(np.ones(2)))(y)

@@ -3,6 +3,7 @@
 Rounding first would lose a timestamp's seconds, and no later change of variables brings them back.
 """
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -16,7 +17,9 @@ from jaxgd.problems import data
 from jaxgd.problems.matrices import Dense, Stored
 
 _QR_BLOCK_ENTRIES = 8000
-_SAMPLE_ROWS = 500
+_SAMPLE_ROWS, _ORIGIN_ROWS = 500, 32
+_LEAST_EIGENVALUE = 1e-3  # of the Gram matrix of unit columns, which then costs three digits
+_SAFE_RANGE = 1e200  # a sum of squares within this factor of 1 has lost nothing to underflow
 _UNIT_RANGE = 16  # a column is well scaled if its largest entry is within this factor of 1
 _MOST_OFFSET = 4  # and is at most this multiple of its range
 
@@ -142,11 +145,13 @@ def centred(X: Any, dtype: np.dtype, y: Any = None) -> Centred:
 
 def reduced(X: np.ndarray, y: np.ndarray) -> Centred:
     """`centred`, with QR taking tall data down to a row for each column."""
-    (rows, features), first = X.shape, np.append(X[0], y[0]).astype(float)
+    (rows, features), sample = X.shape, slice(None, None, 1 + len(X) // _ORIGIN_ROWS)
+    origin = _less_mean(np.column_stack([X[sample], y[sample]]))[1]
     parts = np.broadcast_to(1.0, (rows, 1)), X, y[:, None]
-    factor = _triangular_factor(parts, np.append(0, first)) / rows**0.5
-    factor = np.pad(factor, [(0, features + 2 - len(factor)), (0, 0)])
-    means, spread = first + factor[0, 1:] / factor[0, 0], factor[1:-1, 1:-1]
+    factor = _cholesky_factor(parts, np.append(0, origin))
+    factor = _householder_factor(parts, np.append(0, origin)) if factor is None else factor
+    factor = np.pad(factor / rows**0.5, [(0, features + 2 - len(factor)), (0, 0)])
+    means, spread = origin + factor[0, 1:] / factor[0, 0], factor[1:-1, 1:-1]
     return Centred(
         matrix=Dense(scipy.linalg.block_diag(spread, 1.0)),
         means=means[:-1],
@@ -170,18 +175,41 @@ def uncentred_factor(found: Centred, intercept: bool) -> np.ndarray:
     return scipy.linalg.lapack.dtpqrt(0, min(dim + 2, 32), triangle, means[None, :])[0]
 
 
-def _triangular_factor(parts: tuple[np.ndarray, ...], origin: Any = 0) -> np.ndarray:
-    """R of the QR decomposition of the parts side by side, less a row `origin`, in float64.
-
-    It works a block at a time to stay in cache, and joins the blocks in a tree, since rounding
-    that builds up along a million rows would hide a dependent column.
-    """
+def _blocks(parts: tuple[np.ndarray, ...], origin: Any) -> Iterator[np.ndarray]:
+    """The parts side by side, less a row `origin`, in float64 and in pieces that stay in cache."""
     columns = sum(part.shape[1] for part in parts)
-    rows, factors = max(_QR_BLOCK_ENTRIES // columns, 8 * columns), []
+    rows = max(_QR_BLOCK_ENTRIES // columns, 8 * columns)
     for first in range(0, len(parts[0]), rows):
         pieces = [part[first : first + rows] for part in parts]
         block = np.concatenate(pieces, 1, out=np.empty((len(pieces[0]), columns), order="F"))
         block -= origin
-        packed = scipy.linalg.lapack.dgeqrf(block, lwork=64 * columns, overwrite_a=True)[0]
-        factors.append(np.triu(packed[:columns]))
-    return factors[0] if len(factors) == 1 else _triangular_factor((np.vstack(factors),))
+        yield block
+
+
+def _cholesky_factor(parts: tuple[np.ndarray, ...], origin: Any) -> np.ndarray | None:
+    """R of the QR decomposition of `_blocks`, from their Gram matrix, which is far quicker.
+
+    That squares the condition number, so the result is None unless the columns are far from
+    dependent.
+    """
+    with np.errstate(over="ignore", invalid="ignore"):
+        gram: Any = sum(scipy.linalg.blas.dsyrk(1, b, trans=1) for b in _blocks(parts, origin))
+    squares = np.diag(gram)
+    if not np.all((squares > _SAFE_RANGE**-1) & (squares < _SAFE_RANGE)):
+        return None
+    if scipy.linalg.lapack.dpotrf(gram - _LEAST_EIGENVALUE * np.diag(squares))[1]:
+        return None
+    return scipy.linalg.lapack.dpotrf(gram)[0]
+
+
+def _householder_factor(parts: tuple[np.ndarray, ...], origin: Any = 0) -> np.ndarray:
+    """R of the QR decomposition of `_blocks`, for any columns.
+
+    The blocks are joined in a tree, since rounding that builds up along a million rows would hide
+    a dependent column.
+    """
+    factors = []
+    for block in _blocks(parts, origin):
+        packed = scipy.linalg.lapack.dgeqrf(block, lwork=64 * block.shape[1], overwrite_a=True)[0]
+        factors.append(np.triu(packed[: block.shape[1]]))
+    return factors[0] if len(factors) == 1 else _householder_factor((np.vstack(factors),))

@@ -144,7 +144,7 @@ def least_squares(
     """The problem ‖Xw − y‖²/2N + l2‖w‖²/2, for N rows.
 
     Tall dense data is reduced to d × d by QR, once, so a step costs the same for any N.
-    Wide, sparse and traced data is used as it is. XᵀX is never formed.
+    Wide, sparse and traced data is used as it is.
 
     Args:
         X: dense or sparse, a row per sample.
