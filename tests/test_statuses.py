@@ -95,6 +95,13 @@ def test_an_offset_hides_no_error_at_any_budget(float32):
         assert solution.status != Status.CONVERGED or np.allclose(solution.x, answer, 0, 8e-3)
 
 
+@pytest.mark.parametrize("centre", [100, 550])
+def test_a_well_that_no_probe_finds_leaves_the_function_flat(centre):
+    solution = solve(lambda x: -jnp.exp(-((x - centre) ** 2)), x0=1.0)
+    assert solution.status == Status.STALLED
+    assert "flat" in solution.message
+
+
 def test_a_model_that_has_underflowed_is_flat(float32):
     solution = solve(peak_problem(550, [1, 1, 1, 0]))
     assert solution.status == Status.STALLED

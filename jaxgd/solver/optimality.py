@@ -205,7 +205,7 @@ def _level_ground(
     is_bounded = far.is_strict | has_vanished
     is_convex = far.looks_convex & ~jnp.all(empty | idle)
     runs_away = far.goes_on | jnp.any(grown & (abs(x) > _RUNAWAY * abs(local.start)))
-    plateau = runs_away | (jnp.any(empty) & far.matters & ~is_bounded)
+    plateau = runs_away | (jnp.any(empty) & (far.matters | jnp.all(empty)) & ~is_bounded)
     plateau |= jnp.any(idle) & rests & (~far.looks_convex | far.has_flattened) & ~far.is_strict
     left = jnp.sum(jnp.where(idle, abs(local.grad) * sizes, 0))
     at_infimum = jnp.any(idle) & rests & far.has_flattened & is_convex & ~runs_away
