@@ -72,7 +72,7 @@ def fraction(name: str, value: Any) -> Any:
     """One number strictly between 0 and 1."""
     value = scalar(name, value)
     if not is_traced(value) and not 0 < value < 1:
-        raise ValueError(f"{name} must be between 0 and 1, not {value!r}")
+        raise ValueError(f"{name} must be between 0 and 1, both excluded, not {value!r}")
     return value
 
 

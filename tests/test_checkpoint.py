@@ -178,7 +178,7 @@ def test_a_checkpoint_of_format_1_takes_a_larger_budget(tmp_path, runs_made):
         ({"tol": 1e-5}, "tol"),
         ({"max_steps": 50}, "max_steps"),
         ({"keep_params": True}, "keep_params"),
-        ({"grid": SMALL | {"step_size": [0.5, 1.5, 2.6]}}, r"grid\['step_size'\]"),
+        ({"grid": SMALL | {"step_size": [0.5, 1.5, 2.6]}}, r"grid\['step_size'\], which has 2.5"),
         ({"grid": SMALL | {"dim": 3}}, r"grid\['dim'\]"),
         ({"grid": dict(reversed(SMALL.items()))}, "order of the axes"),
         ({"method": lambda step_size: gd(step_size / 2)}, "problem, method"),

@@ -117,11 +117,11 @@ class Checkpoint:
         """Whether jaxgd 0.1 began it, which judged minibatch runs on all their data."""
         return any("code" not in file.about for file in self._files)
 
-    def _refusal(self, what: str) -> ValueError:
+    def _refusal(self, what: str, detail: str = "") -> ValueError:
         return ValueError(
-            f"checkpoint: {self._folder} belongs to a different sweep, with another {what}. "
-            "Only its budget and its axes may grow. Name a new folder, or delete this one to "
-            "start again"
+            f"checkpoint: {self._folder} belongs to a different sweep, with another {what}{detail}."
+            " Its budget and its axes may grow, but not shrink. Name a new folder, or delete this "
+            "one to start again"
         )
 
     def _as_earlier(self, about: dict[str, Any]) -> Earlier:
@@ -131,15 +131,19 @@ class Checkpoint:
         grown = {"fixed_steps", "max_steps"} & theirs.keys() & self._settings.keys()
         grown = grown if budget <= _budget(self._settings) else set()
         labels = self._labels_of(about)
+        details = dict.fromkeys(["fixed_steps", "max_steps"], f", of {budget:,}")
         for axis in grid.axes:
             if set(names := grid.along(axis)) <= labels.keys():
                 here = {own: place for place, own in enumerate(grid.labels(names))}
-                found = [here.get(own) for own in zip(*(labels[n] for n in names), strict=False)]
-                if None not in found:
-                    places[axis] = np.array(found)
+                saved = list(zip(*(labels[n] for n in names), strict=False))
+                if lost := next((own for own in saved if own not in here), None):
+                    for name, value in zip(names, lost, strict=True):
+                        details[f"grid[{name!r}]"] = f", which has {value!r}"
+                else:
+                    places[axis] = np.array([here[own] for own in saved])
                     grown |= {f"grid[{name!r}]" for name in names}
         if name := first_difference(self._settings | {n: theirs[n] for n in grown}, theirs):
-            raise self._refusal(name)
+            raise self._refusal(name, details.get(name, ""))
         return Earlier(theirs, places, budget)
 
     def _labels_of(self, about: dict[str, Any]) -> dict[str, list[Any]]:

@@ -28,7 +28,7 @@ class Halving:
         if not any(f"{self.metric}.".startswith(f"{name.replace('/', '.')}.") for name in names):
             raise ValueError(
                 f"halving: the sweep has no {self.metric!r}, only {', '.join(names)}; "
-                "ask for it with metrics="
+                "any other must be among its metrics"
             )
         if unknown := [name for name in self.per if name not in grid.axes]:
             raise ValueError(f"halving: {unknown[0]!r} is not among the axes {list(grid.axes)}")
