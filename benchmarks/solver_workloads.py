@@ -1,8 +1,7 @@
 """Problems with a known answer, and how each library is asked to solve them.
 
 A contender takes a tolerance and returns x. It starts from the data as a user would hold it, so
-jaxgd's time includes building its problem. The JAX peers get dense data already on the device,
-which the row "problem built" matches.
+jaxgd's time includes building its problem. The JAX peers get dense data already on the device.
 """
 
 import os
@@ -94,7 +93,7 @@ def logistic_loss(w: Any, X: Any, y: Any) -> Any:
 def logistic(name: str) -> Workload:
     """l2 = 1/N and no intercept."""
     X, y = _libsvm(name)
-    zero, problem = np.zeros(X.shape[1]), jaxgd.logistic(X, y, l2=1 / len(y))
+    zero = np.zeros(X.shape[1])
 
     def scikit(solver: str, data: Any, tol: float) -> np.ndarray:
         options = {"solver": solver, "tol": tol, "max_iter": _BUDGET, "fit_intercept": False}
@@ -108,7 +107,6 @@ def logistic(name: str) -> Workload:
     contenders = {
         "jaxgd": lambda _: solve(jaxgd.logistic(X, y, l2=1 / len(y))).x,
         "jaxgd, atol": lambda tol: solve(jaxgd.logistic(X, y, l2=1 / len(y)), atol=tol).x,
-        "jaxgd, problem built": lambda _: solve(problem).x,
         **_jax_peers(logistic_loss, zero, X.toarray(), y),
         "SciPy": partial(_scipy, by_hand, zero),
         "scikit-learn newton-cholesky, dense": partial(scikit, "newton-cholesky", X.toarray()),
@@ -139,12 +137,10 @@ def lasso(rows: int, columns: int, correlation: float) -> Workload:
         )
         return solver.run(jnp.zeros(columns), weight).params
 
-    problem, penalty = jaxgd.least_squares(X, y), jaxgd.penalties.l1(weight)
-
+    penalty = jaxgd.penalties.l1(weight)
     contenders = {
         "jaxgd": lambda _: solve(jaxgd.least_squares(X, y), penalty=penalty).x,
         "jaxgd, atol": lambda tol: solve(jaxgd.least_squares(X, y), penalty=penalty, atol=tol).x,
-        "jaxgd, problem built": lambda _: solve(problem, penalty=penalty).x,
         "jaxopt": lambda tol: fista(tol, *on_device),
         "scikit-learn": partial(scikit, False),
         "scikit-learn, Gram": partial(scikit, True),

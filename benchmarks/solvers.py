@@ -13,15 +13,22 @@ import numpy as np
 
 from benchmarks.solver_workloads import WORKLOADS, Contender
 
-HEADER = ("Workload", "Library", "Error", "First call", "Warm", "First ÷ jaxgd", "Warm ÷ jaxgd")
+HEADER = (
+    "Workload",
+    "jaxgd's defaults",
+    "jaxgd with `atol`",
+    "Fastest peer",
+    "Peer ÷ jaxgd, defaults / `atol`",
+    "First call, jaxgd / quickest JAX peer",
+)
 ACCURACY = 1e-6
 """‖x − x*‖/‖x*‖, for the worst solve of a batch."""
 _TOLERANCES = (10 ** -np.arange(2, 14.5, 0.5)).tolist()
 _SECONDS_OF_REPEATS = 0.2
+_JAX_PEERS = "optax", "jaxopt", "optimistix"
 
 
 class Result(NamedTuple):
-    error: float
     first: float  # seconds, compilation included
     warm: float  # seconds, the least of the repeats
 
@@ -47,7 +54,7 @@ def race(contender: Contender, answer: np.ndarray) -> Result | None:
             repeats = [seconds, run(tol)[0]]
             while sum(repeats) < _SECONDS_OF_REPEATS:
                 repeats.append(run(tol)[0])
-            return Result(missed, max(extra, 0) + min(repeats), min(repeats))
+            return Result(max(extra, 0) + min(repeats), min(repeats))
     return None
 
 
@@ -61,31 +68,30 @@ def _race(workload: str, library: str, answer: np.ndarray) -> Result | None:
     return race(WORKLOADS[workload]().contenders[library], answer)
 
 
-def rows() -> Iterator[tuple[str, ...]]:
+def rows(only: str = "") -> Iterator[tuple[str, ...]]:
     set_up()
     # Each contender gets a new process, forked from one that has only done the imports.
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__])
     for name, build in WORKLOADS.items():
-        if "logistic" in name and "JAXGD_DATA" not in os.environ:
-            yield name, "skipped: JAXGD_DATA is not set", *[""] * 5
+        if only not in name:
             continue
-        workload, ours = build(), None
+        if "logistic" in name and "JAXGD_DATA" not in os.environ:
+            yield name, "skipped: JAXGD_DATA is not set", *[""] * 4
+            continue
+        workload, results = build(), {}
         answer = workload.answer()
         for library in workload.contenders:
             with ProcessPoolExecutor(1, context, set_up) as process:
-                result = process.submit(_race, name, library, answer).result()
-            if result is None:
-                assert not library.startswith("jaxgd"), f"jaxgd misses the answer of {name}"
-                yield name, library, "not reached", *[""] * 4
-                continue
-            ours = ours or result
-            yield (
-                name,
-                library,
-                f"{result.error:.0e}",
-                f"{result.first:.2f} s",
-                f"{result.warm * 1e3:,.2f} ms",
-                f"{result.first / ours.first:.2f}×",
-                f"{result.warm / ours.warm:.2f}×",
-            )
+                if result := process.submit(_race, name, library, answer).result():
+                    results[library] = result
+        ours = results.pop("jaxgd"), results.pop("jaxgd, atol")
+        fastest = min(results, key=lambda library: results[library].warm)
+        compiled = [r.first for library, r in results.items() if library.startswith(_JAX_PEERS)]
+        yield (
+            name,
+            *(f"{result.warm * 1e3:,.2f} ms" for result in ours),
+            f"{results[fastest].warm * 1e3:,.2f} ms, {fastest}",
+            " / ".join(f"{results[fastest].warm / result.warm:.2f}×" for result in ours),
+            f"{ours[0].first:.1f} / {min(compiled):.1f} s",
+        )

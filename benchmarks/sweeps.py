@@ -12,7 +12,7 @@ from benchmarks.timing import measure, milliseconds
 from benchmarks.workloads import Sweep
 
 PEERS = [name for name in ("optax", "optimistix", "jaxopt") if importlib.util.find_spec(name)]
-HEADER = ("Sweep", "jaxgd", *PEERS, "Lead", "By hand", "First call", "Share of the limit")
+HEADER = ("Sweep", "jaxgd", *PEERS, "Reduced by hand", "Lead", "First call", "Share of the limit")
 
 
 def prepare(contender: str, workload: Callable[[], Sweep]) -> Callable[[], Answer]:
@@ -37,8 +37,8 @@ def rows(
         yield (
             title,
             *(milliseconds(timing.warm) for timing in (ours, *peers)),
-            f"{min(peer.warm for peer in peers) / ours.warm:,.1f}×",
             "".join(milliseconds(timing.warm) for timing in by_hand),
-            f"{ours.first:.1f} / {min(peer.first for peer in peers):.1f} s",
+            f"{min(other.warm for other in others) / ours.warm:.3g}×",
+            f"{ours.first:.1f} / {min(other.first for other in others):.1f} s",
             "" if sweep.float32 else share_of_limit(sweep, speed, measure),
         )

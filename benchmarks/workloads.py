@@ -62,9 +62,9 @@ def _in_float32(workload: Callable[[], Sweep]) -> Sweep:
 MAIN: dict[str, Callable[[], Sweep]] = {
     "κ map 32 × 512, d = 32, GD": partial(kappa_map, 32, 512, 32),
     "κ map 32 × 512, d = 32, heavy ball": partial(kappa_map, 32, 512, 32, 0.9),
-    "dense d = 128, 2,048 steps": partial(dense, 128, 2048),
-    "least squares 20,640 × 8, 256 steps": partial(least_squares, 20_640, 8, 256),
-    "logistic 2,000 × 50, 256 steps": partial(logistic, 2000, 50, 256),
+    "dense d = 128, 2,048 step sizes": partial(dense, 128, 2048),
+    "least squares 20,640 × 8, 256 step sizes": partial(least_squares, 20_640, 8, 256),
+    "logistic 2,000 × 50, 256 step sizes": partial(logistic, 2000, 50, 256),
 }
 OTHER_SIZES: dict[str, Callable[[], Sweep]] = {
     "κ map 50 × 700, d = 10, GD": partial(kappa_map, 50, 700, 10),
@@ -72,17 +72,17 @@ OTHER_SIZES: dict[str, Callable[[], Sweep]] = {
     "κ map 50 × 700, d = 10, heavy ball": partial(kappa_map, 50, 700, 10, 0.7),
     "κ map 20 × 300, d = 100, heavy ball": partial(kappa_map, 20, 300, 100, 0.8),
     "κ map 16 × 256, d = 24, heavy ball": partial(kappa_map, 16, 256, 24, 0.5),
-    "dense d = 50, 1,000 steps": partial(dense, 50, 1000),
-    "dense d = 300, 500 steps": partial(dense, 300, 500),
-    "least squares 10,000 × 20, 300 steps": partial(least_squares, 10_000, 20, 300),
-    "least squares 100,000 × 5, 100 steps": partial(least_squares, 100_000, 5, 100),
-    "logistic 7,000 × 20, 100 steps": partial(logistic, 7000, 20, 100),
+    "dense d = 50, 1,000 step sizes": partial(dense, 50, 1000),
+    "dense d = 300, 500 step sizes": partial(dense, 300, 500),
+    "least squares 10,000 × 20, 300 step sizes": partial(least_squares, 10_000, 20, 300),
+    "least squares 100,000 × 5, 100 step sizes": partial(least_squares, 100_000, 5, 100),
+    "logistic 7,000 × 20, 100 step sizes": partial(logistic, 7000, 20, 100),
 }
 FLOAT32 = {title: partial(_in_float32, workload) for title, workload in MAIN.items()}
 LARGE: dict[str, Callable[[], Sweep]] = {
     "κ map 256 × 4,096, d = 32, GD": partial(kappa_map, 256, 4096, 32),
     "κ map 256 × 4,096, d = 32, heavy ball": partial(kappa_map, 256, 4096, 32, 0.9),
-    "dense d = 256, 16,384 steps": partial(dense, 256, 16_384),
-    "logistic 20,000 × 100, 2,048 steps": partial(logistic, 20_000, 100, 2048),
-    "logistic 2,000 × 50, 256 steps": partial(logistic, 2000, 50, 256),
+    "dense d = 256, 16,384 step sizes": partial(dense, 256, 16_384),
+    "logistic 20,000 × 100, 2,048 step sizes": partial(logistic, 20_000, 100, 2048),
+    "logistic 2,000 × 50, 256 step sizes": partial(logistic, 2000, 50, 256),
 }

@@ -11,8 +11,7 @@ import pytest
 from numpy.testing import assert_allclose
 from optax import contrib
 
-import jaxgd
-from jaxgd import Status, objective, solve, sweep
+from jaxgd import Status, objective, sweep
 
 pytestmark = pytest.mark.promotes("optax", ranks=True)
 
