@@ -91,10 +91,50 @@ def test_an_early_window_is_not_taken_for_the_end_of_clustered_modes(float32):
     grid = {"kappa": np.geomspace(2, 300, 8), "step_size": np.linspace(0.2, 1.8, 20)}
     runs = sweep(conditioned_quadratic, gd, grid, max_steps=50_000)
     truth = np.maximum(1 - runs.step_size / runs.kappa, runs.step_size - 1)
-    assert runs.rate.count() > 60
-    assert (abs(runs.rate - truth) / (1 - truth)).max() < 0.3
+    assert runs.rate.count() > 45
+    assert (abs(runs.rate - truth) / (1 - truth)).max() < 0.1
 
 
 def test_an_exact_line_search_from_its_worst_start():
     run = solve(jaxgd.quadratic([1, 9], x0=[9, 1]), gd(jaxgd.exact_step()), tol=1e-6)
     assert run.rate == pytest.approx(0.8, rel=1e-9)
+
+
+@pytest.mark.parametrize("momentum", [0, pytest.param(0.9, marks=slow)])
+def test_a_run_that_stops_among_slow_modes_has_no_rate(momentum):
+    """At κ = 3,000 the steps at the stop shrink several times faster than the slowest mode."""
+    kappas, step = np.array([3, 30, 3000.0]), 1 if momentum == 0 else 0.1
+    grid = {"kappa": kappas, "step_size": step, "momentum": momentum}
+    runs = sweep(conditioned_quadratic, jaxgd.nesterov, grid, tol=1e-3)
+    assert (runs.status == Status.CONVERGED).all() and runs.rate[-1].isnull()
+    runs = sweep(conditioned_quadratic, jaxgd.nesterov, grid, tol=1e-10, max_steps=10**5)
+    keep = 1 - step / kappas
+    truth = [abs(np.roots([1, -(1 + momentum) * k, momentum * k])).max() for k in keep]
+    np.testing.assert_allclose(1 - runs.rate, 1 - np.array(truth), rtol=0.1)
+
+
+@slow
+def test_an_exact_line_search_has_its_limit_or_no_rate():
+    eigenvalues = grad = np.geomspace(1e-3, 1, 32)
+    for _ in range(10_000):
+        grad = grad / np.linalg.norm(grad)
+        for _ in range(2):
+            grad = grad - eigenvalues * grad * (grad @ grad) / (grad @ (eigenvalues * grad))
+    truth = np.linalg.norm(grad) ** 0.5
+    early, late = (
+        solve(conditioned_quadratic(1e3), gd(jaxgd.exact_step()), tol=tol).rate
+        for tol in (1e-3, 1e-9)
+    )
+    assert np.isnan(early)
+    assert 1 - late == pytest.approx(1 - truth, rel=0.05)
+
+
+@slow
+@pytest.mark.parametrize(("decay", "rate"), [(0.999, np.nan), (1.0, 0.8)])
+def test_a_schedule_that_is_held_in_a_float_has_no_rate(decay, rate):
+    def update(grad, size, params=None):
+        return -size * grad, decay * size
+
+    method = optax.GradientTransformation(lambda params: jnp.asarray(0.2), update)
+    run = solve(jaxgd.quadratic([1, 4], [1, 4]), method, tol=1e-6)
+    np.testing.assert_allclose(run.rate, rate)

@@ -4,8 +4,9 @@ A step is clear if it is long enough, beside the rounding of x, to give a good r
 steps at the stop are not, the window starts from a snapshot taken just before they ceased to be.
 
 Five steps cannot speak for a method whose next step may be of another kind, so one that searches
-or counts its steps has no rate, unless it declares a recurrence. A rate must also square with the
-rest of its run.
+or counts its steps has no rate, unless it declares a recurrence. A count in an integer is found
+when the step is traced, and one in a float when it changes during the window. A rate must also
+square with the rest of its run.
 
 Under a periodic schedule each of the five is a whole period. Any other schedule has no rate, but
 on a quadratic its window is still taken, for `assert_contraction`.
@@ -22,11 +23,11 @@ from jaxgd.solver.batch import Batch, repeat, unpack
 from jaxgd.solver.run import Iterate, Run
 from jaxgd.solver.termination import STALL_EPSILONS, STALL_STEPS, Verdict
 from jaxgd.status import Status
-from jaxgd.theory.linearization import sources, upstream
+from jaxgd.theory.linearization import Sources, sources, upstream
 from jaxgd.theory.measurement import ACCURACY, WINDOW, Fit, early_sum, fit_rate, inner_products
 
 _PRODUCTS = 3 * WINDOW - 3
-SUMMARY = _PRODUCTS + 6
+SUMMARY = _PRODUCTS + 7
 """How many numbers `summarise` gives."""
 _VISIBLE_EPSILONS = 32
 _FAR_FALL = 1e-3  # a gradient that has changed by this factor has not been going in circles
@@ -66,30 +67,56 @@ class Snapshot(NamedTuple):
 
 def first_snapshot(batch: Batch, at: Iterate) -> Snapshot | None:
     """The first review fills it in. None if the method has no rate to measure."""
-    is_linear = batch.each(lambda run: run.method.is_linear or None) is not None
-    period, on_quadratic = batch.run.method.repeats_after, batch.run.problem.is_quadratic
-    is_known = is_linear or (on_quadratic if period is None else period > 1)
-    if not is_known and (at.trials is not None or _reads_a_counter(batch, at)):
+    if not _is_declared(batch) and (at.trials is not None or _reads_a_counter(batch, at)):
         return None
     blank = {name: jnp.zeros_like(v) for name, v in batch.pack(at).items()}
     early = jnp.full(at.steps.shape, jnp.nan, trees.real_dtype(at.x))
-    if on_quadratic:  # elsewhere the step is too dear to compile once more
+    if batch.run.problem.is_quadratic:  # elsewhere the step is too dear to compile once more
         early = batch.norm(early_sum(_window(batch, at)[1]))
     return Snapshot(blank, at.steps, early)
 
 
-def _reads_a_counter(batch: Batch, at: Iterate) -> bool:
-    """Whether x depends on an integer in the method's state, as under a schedule."""
+def _is_declared(batch: Batch) -> bool:
+    """Whether the method says how its steps change, so that its state need not be inspected."""
+    is_linear = batch.each(lambda run: run.method.is_linear or None) is not None
+    period = batch.run.method.repeats_after
+    return is_linear or (batch.run.problem.is_quadratic if period is None else period > 1)
+
+
+def _dependencies(batch: Batch, at: Iterate) -> tuple[list[Sources], range]:
+    """For each leaf of x and of the state, those that its next value is computed from; and x's."""
     leaves, shape = jax.tree.flatten((at.x, at.state))
-    counters = {i for i, leaf in enumerate(leaves) if jnp.issubdtype(leaf.dtype, jnp.integer)}
 
     def step(leaves: list[Any]) -> list[Any]:
         x, state = jax.tree.unflatten(shape, leaves)
-        after = batch.each(Run.step, at._replace(x=x, state=state)).iterate
+        after = batch.each(Run.step, at._replace(x=x, state=state).unevaluated()).iterate
         return jax.tree.leaves((after.x, after.state))
 
-    x = range(len(jax.tree.leaves(at.x)))
-    return bool(counters and counters & upstream(sources(step, leaves), x))
+    return sources(step, leaves), range(len(jax.tree.leaves(at.x)))
+
+
+def _reads_a_counter(batch: Batch, at: Iterate) -> bool:
+    """Whether x depends on an integer in the method's state, as under a schedule."""
+    leaves = jax.tree.leaves((at.x, at.state))
+    counters = {i for i, leaf in enumerate(leaves) if jnp.issubdtype(leaf.dtype, jnp.integer)}
+    return bool(counters and counters & upstream(*_dependencies(batch, at)))
+
+
+def _follows_a_schedule(batch: Batch, start: Iterate, end: Iterate) -> Array:
+    """Whether a float that x depends on, and that does not depend on x, changed in the window."""
+    before, after = (jax.tree.leaves((at.x, at.state)) for at in (start, end))
+    scalars = {
+        i
+        for i, leaf in enumerate(jax.tree.leaves(start.state), len(jax.tree.leaves(start.x)))
+        if leaf.shape == start.steps.shape and jnp.issubdtype(leaf.dtype, jnp.floating)
+    }
+    changed = jnp.zeros(start.steps.shape, bool)
+    if scalars and not _is_declared(batch):
+        graph, x = _dependencies(batch, start)
+        for i in sorted(scalars & upstream(graph, x)):
+            if upstream(graph, [i]).isdisjoint(x):
+                changed |= before[i] != after[i]
+    return changed
 
 
 def _window(batch: Batch, start: Iterate, period: int = 1) -> tuple[Iterate, Array]:
@@ -130,6 +157,7 @@ class _Context(NamedTuple):
         last_step: that at which the run ended.
         fall: the last gradient norm over the first.
         has_landed: 1 if a constraint or a penalty holds the run where it ended.
+        is_scheduled: 1 if the method follows a schedule that it has not declared.
     """
 
     x_norm: Array
@@ -138,6 +166,7 @@ class _Context(NamedTuple):
     last_step: Array
     fall: Array
     has_landed: Array
+    is_scheduled: Array
 
 
 def summarise(batch: Batch, start: Iterate, steps: Array, end: Iterate, verdict: Verdict) -> Array:
@@ -150,6 +179,7 @@ def summarise(batch: Batch, start: Iterate, steps: Array, end: Iterate, verdict:
         verdict.anchor_step,
         fall,
         (fall <= 8 * trees.epsilon(start.x)) & (batch.run.restriction is not None),
+        _follows_a_schedule(batch, start, end),
     )
     rows = jnp.stack([row.astype(steps.dtype) for row in context])
     return jnp.concatenate([*inner_products(steps, batch.total), rows])
@@ -175,7 +205,7 @@ def judge(summary: Array, rewound: Any, eps: float, period: int = 1) -> tuple[Ar
         _leads_to_the_end(fit, lengths[-1], run, clear, period),
         (is_clear | steady) & ((rate == 1) | _explains_the_fall(rate, run)),
     )
-    good &= lengths[0] > _VISIBLE_EPSILONS * eps * run.x_norm
+    good &= (lengths[0] > _VISIBLE_EPSILONS * eps * run.x_norm) & (run.is_scheduled == 0)
 
     # Steps that end all at once, at a corner of the feasible set, leave no snapshot of fading.
     last = lengths[-1]

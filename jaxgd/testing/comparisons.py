@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxgd.status import Status
 from jaxgd.testing.expectation import Bounded, Expectation
-from jaxgd.theory.measurement import ACCURACY
+from jaxgd.theory.measurement import ACCURACY, DRIFT
 from jaxgd.theory.roots import namespace
 
 _PREDICTED = ", where {wanted:.9g} ± {slack:.2g} is predicted"
@@ -131,7 +131,7 @@ def compare(runs: Runs, theory: Expectation) -> Outcome:
     for name in _CLAIMS:
         if getattr(runs, name) is not None:
             rates |= _claim(name, runs, theory, by_theory, float(limits.eps))
-            has_rate |= ~by_theory
+            has_rate |= ~by_theory & ~(_ended(runs, Status.PRUNED) & xp.isnan(runs.rate))
     is_run = ~xp.isnan(runs.steps)  # `Dataset.where` leaves NaN in the cells that it drops
     comparisons = {
         name: c._replace(miss=xp.where(is_run, c.miss, 0))
@@ -183,6 +183,7 @@ def _statuses(runs: Runs, theory: Expectation, eps: float) -> dict[str, Comparis
     converged, completed = _ended(runs, Status.CONVERGED), _ended(runs, Status.COMPLETED)
     spent, stalled = _ended(runs, Status.MAX_STEPS), _ended(runs, Status.STALLED)
     diverged, non_finite = _ended(runs, Status.DIVERGED), _ended(runs, Status.NON_FINITE)
+    pruned = _ended(runs, Status.PRUNED)
     is_finite = xp.isfinite(last) & xp.isfinite(runs.value)
     most_first = first + xp.nan_to_num(theory.initial_grad_norm.slack, posinf=0)
     threshold, budget = runs.atol + runs.tol * most_first, xp.fmin(runs.max_steps, runs.fixed_steps)
@@ -196,15 +197,17 @@ def _statuses(runs: Runs, theory: Expectation, eps: float) -> dict[str, Comparis
     )
     return {
         "above_tol": _never(converged & (last > 1.001 * threshold), last, threshold),
-        "met_tol": _never((spent | stalled) & has_met_tol, last, threshold, runs.steps),
+        "met_tol": _never((spent | stalled | pruned) & has_met_tol, last, threshold, runs.steps),
         "far": _never(converged & is_far, theory.distance, step=runs.steps),
         "grown": _never(converged & has_grown, last, first),
         "not_grown": _never(diverged & is_finite & (last <= first), last, first),
-        "not_finite": _never((has_goal | completed) & ~xp.isfinite(last), last, step=runs.steps),
+        "not_finite": _never(
+            (has_goal | completed | pruned) & ~xp.isfinite(last), last, step=runs.steps
+        ),
         "finite": _never(non_finite & theory.is_quadratic & is_finite, last),
         "moving": _never(stalled & (theory.last_step > 4), theory.last_step, step=runs.steps),
         "budget": _never((spent | completed) & (runs.steps < budget), runs.steps, budget),
-        "kind": _never(~xp.isnan(of_other_kind), runs.status),
+        "kind": _never(~xp.isnan(of_other_kind) | (pruned & (runs.steps >= budget)), runs.status),
     }
 
 
@@ -216,7 +219,9 @@ def _rates(runs: Runs, theory: Expectation, has_window: Any) -> tuple[dict[str, 
     # A rate is withheld unless the whole run bears it out, so only then is a NaN a fault.
     factor = rate**theory.period  # the fit is of whole periods
     error, room = theory.rate_error * theory.period * factor / rate, abs(1 - factor)
-    is_plain = (error < xp.minimum(ACCURACY, room) * room / 4) & (factor > 0.1)
+    # Beside a real root the drift is of the second order in the other modes' distance.
+    steady = xp.where(theory.is_wave, 1, 8) * DRIFT * room
+    is_plain = (error < xp.minimum(ACCURACY, steady) * room / 4) & (factor > 0.1)
     is_plain &= (runs.rate_step == runs.steps) | (~theory.is_wave & (rate < 1))
     is_plain &= xp.where(rate < 1, fall < xp.maximum(rate ** (runs.steps / 2), 1e-4), fall > 1e4)
     settled &= (is_plain & has_window) | ~xp.isnan(runs.rate)
@@ -250,10 +255,11 @@ def _claim(
     by_mean = ~by_theory & ~measured & (runs.steps > 0) & ~xp.isnan(mean)
     # A run that is still going may have stopped contracting long ago, so its mean can only fail.
     ended_well = _ended(runs, Status.CONVERGED, Status.COMPLETED, Status.STALLED)
+    is_excused = (by_mean & ended_well) | _ended(runs, Status.PRUNED)
     return {
         f"{name} cycle": held(measured & (runs.rate == 1), runs.rate, noise, runs.rate_step),
         f"{name} rate": held(measured, runs.rate, noise, runs.rate_step),
         f"{name} asymptote": held(by_theory, rate, slack, runs.steps),
         f"{name} mean": held(by_mean, mean, noise, runs.steps),
-        f"{name} unmeasured": _never(~by_theory & ~measured & ~(by_mean & ended_well)),
+        f"{name} unmeasured": _never(~by_theory & ~measured & ~is_excused),
     }

@@ -19,14 +19,19 @@ WINDOW = 5
 """How many steps a measurement takes."""
 ACCURACY = 0.04
 """The most by which a window may contradict its rate ρ, as a share of |1 − ρ|."""
+DRIFT = 0.03
+"""The most that a rate may change in a step, as a share of |1 − ρ|².
+
+While slow modes are still mixed, 1 − ρ falls about as 1/k, and so changes by its own square.
+"""
 
 
 class Fit(NamedTuple):
     """What a window shows.
 
     Attributes:
-        rate: NaN if the steps follow no recurrence, or rounding hides it. It is exactly 1 only
-            for a cycle.
+        rate: NaN if the steps follow no recurrence, if it is still drifting, or if rounding hides
+            it. It is exactly 1 only for a cycle.
         is_straight: the steps all point the same way and shrink by `rate` each.
         reach: otherwise, a bound on how much further such steps can lead.
     """
@@ -64,7 +69,7 @@ def fit_rate(products: tuple[Array, Array, Array], noise: Any) -> Fit:
     same, next_door, two_apart = ([scale * product for product in row] for row in products)
     # Inner products of the early, the middle and the late three steps, each taken as one vector.
     ee, mm = sum(same[:-2]), sum(same[1:-1])
-    em, ml, el = sum(next_door[:-1]), sum(next_door[1:]), sum(two_apart)
+    em, ml = sum(next_door[:-1]), sum(next_door[1:])
     energy = jnp.maximum(ee, mm)
     blur = noise * jnp.sqrt(energy * scale) + eps * energy
 
@@ -97,11 +102,17 @@ def fit_rate(products: tuple[Array, Array, Array], noise: Any) -> Fit:
 
     # Q vanishes when every mode is a single geometric sequence. Two Lanczos steps then tell
     # the slowest from its neighbours.
-    mean = em / ee
-    spread = mm - mean * em
-    other = (ml - mean * (mm + el) + mean**2 * em) / spread
-    other *= 1 - 8 * eps * mm / spread  # it must not win by rounding alone
-    lanczos = (abs(mean + other) + jnp.sqrt((mean - other) ** 2 + 4 * spread / ee)) / 2
+    def ritz_value(first: int, count: int) -> tuple[Array, Array]:
+        ee, mm, em, ml = (
+            sum(row[first + i :][:count]) for row in (same, next_door) for i in range(2)
+        )
+        mean = em / ee
+        spread = mm - mean * em
+        other = (ml - mean * (mm + sum(two_apart[first:][:count])) + mean**2 * em) / spread
+        other *= 1 - 8 * eps * mm / spread  # it must not win by rounding alone
+        return (abs(mean + other) + jnp.sqrt((mean - other) ** 2 + 4 * spread / ee)) / 2, spread
+
+    lanczos, spread = ritz_value(0, 3)
     is_one_term = (sum(map(abs, q)) < 1e-3 * spread + 8 * blur) & (spread > 1000 * blur)
 
     def share(estimate: Array, error: Array) -> Array:
@@ -110,6 +121,22 @@ def fit_rate(products: tuple[Array, Array, Array], noise: Any) -> Fit:
     ratio_share, two_term_share = share(ratio, ratio_error), share(two_term, two_term_error)
     rate = jnp.where(ratio_share <= 1, ratio, jnp.nan)
     rate = jnp.where(is_one_term, lanczos, jnp.where(two_term_share <= 1, two_term, rate))
+
+    # The rate has settled if its own estimate stands still, or is that of ratios which do.
+    allowed = DRIFT * (1 - rate) ** 2 + 2 * eps
+    jitter = sum(
+        abs(a - 2 * b + c) for a, b, c in zip(ratios, ratios[1:], ratios[2:], strict=False)
+    )
+    ratio_drift = ratio_error / 1.5 - jnp.minimum(2 * jitter, 2 * blur / energy)
+    own_drift = jnp.where(
+        is_one_term,
+        abs(ritz_value(0, 2)[0] - ritz_value(1, 2)[0]) / 2,
+        jnp.where(two_term_share <= 1, 2 * two_term_error - 2 * blur / abs(q[0]), jnp.inf),
+    )
+    has_settled = (own_drift <= allowed) | (
+        (ratio_drift <= allowed) & (abs(rate - ratio) < gap / 10)
+    )
+    rate = jnp.where(has_settled | (abs(rate - 1) <= 8 * eps), rate, jnp.nan)
     is_aligned = (em > 0) & (em**2 > 0.99 * ee * mm) & (abs(rate - ratio) < gap / 2 + 16 * eps)
     is_wave = (two_term_share <= 1) & (abs(rate**2 - q[1] / q[0]) <= 4 * eps)
     # Aligned steps that keep their length may only be shrinking too slowly to tell.
