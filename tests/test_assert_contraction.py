@@ -499,3 +499,29 @@ def test_logistic_regression_from_builders(method):
     assert report.checked == 4 and report.rates >= 2
     with pytest.raises(AssertionError, match="4 of 4"):
         assert_contraction(runs, problem=problem, method=lambda size: method(1.02 * size))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("limit", ["steps", "max_steps"])
+def test_paired_settings_with_their_own_budgets_are_checked_after_pruning(limit):
+    grid = {
+        "kappa": [30.0, 100.0],
+        "step_size": xr.DataArray([0.1, 0.3, 1.0, 1.5], dims="trial"),
+        "momentum": xr.DataArray([0.1, 0.0, 0.3, 0.2], dims="trial"),
+        "dim": 4,
+    }
+    options = {
+        limit: lambda kappa: kappa,
+        "prune": jaxgd.halving("value", 0.5, rungs=[0.5], per="kappa"),
+    }
+    options |= {} if limit == "steps" else {"tol": 1e-9}
+    runs = jaxgd.sweep(jaxgd.conditioned_quadratic, jaxgd.heavy_ball, grid, **options)
+    assert runs.steps.values.tolist() == [[15, 15, 30, 30], [50, 50, 100, 100]]
+    assert (
+        assert_contraction(runs, at_most=lambda kappa, step_size: 1 - step_size / kappa).checked
+        == 8
+    )
+    with pytest.raises(AssertionError, match=r"4 of 8(.|\n)*although it had"):
+        assert_contraction(runs.assign(step_budget=runs.step_budget + 1))
+    with pytest.raises(AssertionError, match=r"4 of 8(.|\n)*step_size=1.5.*code 6"):
+        assert_contraction(runs.assign(status=0 * runs.status + jaxgd.Status.PRUNED))

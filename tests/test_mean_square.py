@@ -122,6 +122,16 @@ def test_many_unknowns():
     assert_allclose([found.rate, found.noise_floor, found.max_stable_step], wanted, rtol=1e-7)
 
 
+def test_triple_momentum_on_wide_data_with_a_repeated_column():
+    """Flat directions count for nothing, so the reference works in the span of the rows."""
+    X, y = random_data(3, 4)
+    X = np.c_[X, X[:, 0]]
+    found = mean_square(jaxgd.triple_momentum(0.05, 0.6, 0.6), least_squares(X, y, batch_size=2))
+    # A lookahead that equals the momentum is Nesterov's method.
+    exact = Exact(X @ np.linalg.svd(X)[2][:3].T, y, np.zeros(3), 2, 0.05, 0.6, True)
+    assert_allclose([1 - found.rate, found.noise_floor], [1 - exact.rate, 0], 1e-6, 1e-20)
+
+
 @slow
 def test_optax_has_the_same_figures():
     ours, theirs = (
@@ -142,6 +152,7 @@ def test_a_sweep_carries_the_predictions_and_its_means_meet_them():
     at_half = runs.sel(step_size=0.5)
     wanted = np.transpose([WORKED[1][1:], WORKED[8][1:]])
     assert_allclose([at_half.predicted_rate, at_half.noise_floor], wanted, rtol=4e-6)
+    assert_allclose(runs.max_stable_step, [[WORKED[1][0], WORKED[8][0]]] * 3, rtol=4e-6)
     assert_allclose(runs.optimal_value, 1 / 36)
     assert runs.noise_floor.sel(step_size=1.3, batch_size=1) == np.inf
     exact = Exact(*map(np.array, THREE_ROWS), np.zeros(2), 1, 0.1, 0, False)
@@ -179,7 +190,35 @@ def test_the_mean_on_the_way_with_momentum_and_a_swept_ridge():
     runs = sweep(problem, nesterov, grid, steps=9)
     wanted = [Exact(X, y, np.full(3, l2), 2, 0.05, 0.7, True).gap(9) for l2 in grid["l2"]]
     assert_allclose(runs.predicted_gap, wanted, rtol=1e-9)
+    edge = runs.max_stable_step[1].item()
+    assert_allclose(Exact(X, y, np.full(3, 0.3), 2, edge, 0.7, True).rate, 1, rtol=1e-7)
     assert assert_contraction(runs).checked == 1000
+    assert runs.batch_size.shape == () and runs.batch_size == 2
+
+
+@slow
+def test_paired_settings_with_their_own_budgets_are_checked_after_pruning():
+    def problem(half, seed):
+        return three_rows(2 * half, seed)
+
+    steps, halves = [0.02, 0.1, 0.3, 0.5], [1, 1, 4, 4]
+    grid = {
+        "step_size": xr.DataArray(steps, dims="trial"),
+        "half": xr.DataArray(halves, dims="trial"),
+        "seed": np.arange(1000),
+    }
+    prune = jaxgd.halving("value", keep=0.75, rungs=[0.5])
+    runs = sweep(problem, gd, grid, steps=lambda half: 24 // half, prune=prune)
+    assert runs.batch_size.values.tolist() == [2, 2, 8, 8]
+    wanted = [
+        Exact(*map(np.array, THREE_ROWS), np.zeros(2), 2 * half, step, 0, False).gap(24 // half)
+        for step, half in zip(steps, halves, strict=True)
+    ]
+    assert_allclose(runs.predicted_gap, wanted)
+    assert (runs.status[0] == jaxgd.Status.PRUNED).all()
+    assert assert_contraction(runs).checked == 3000
+    with pytest.raises(AssertionError, match="3 of 3 checked means"):
+        assert_contraction(runs.assign(predicted_gap=runs.predicted_gap / 1.5))
 
 
 @slow

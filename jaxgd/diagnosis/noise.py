@@ -10,6 +10,9 @@ from jaxgd.methods.gradient import gd
 from jaxgd.problems.minibatch_regression import MinibatchRegression
 from jaxgd.problems.training import Training
 from jaxgd.theory.minibatches import mean_square, obstacle
+from jaxgd.theory.moments import operations
+
+_MOST_OPERATIONS = 5e11  # some ten seconds
 
 
 def with_noise(report: Diagnosis, problem: Training) -> Diagnosis:
@@ -19,16 +22,19 @@ def with_noise(report: Diagnosis, problem: Training) -> Diagnosis:
         forecasts = tuple(f._replace(code=_on_full_batch(f.code)) for f in forecasts)
         code = report.code and _on_full_batch(report.code)
     report = dataclasses.replace(report, forecasts=forecasts, code=code, is_noisy=True)
-    if obstacle(problem) is not None or report.max_stable_step is None:
+    has_theory = obstacle(problem) is None and report.max_stable_step is not None
+    if not has_theory or min(operations(*problem.features.shape, 3)) > _MOST_OPERATIONS:  # type: ignore[attr-defined]
+        exact = " jaxgd.theory.mean_square gives the exact figures, which take long on this data."
         message = (
             "These figures are for the loss without the noise of minibatches or random keys. With "
             "it a step may have to be far shorter, and the loss stops at a floor. Find the step "
             "with jaxgd.sweep or jaxgd.tune."
-        )
+        ) + exact * has_theory
         caveat = "without noise; minibatches need less"
         findings = *report.findings, Finding("minibatch", (), message)
         return dataclasses.replace(report, findings=findings, step_caveat=caveat)
 
+    assert report.max_stable_step is not None
     edge = mean_square(gd(report.max_stable_step), problem)
     step, critical = edge.max_stable_step, max(1, math.ceil(round(edge.critical_batch_size, 9)))
     half = wording.rounded(step / 2, 2)

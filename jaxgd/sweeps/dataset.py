@@ -41,6 +41,7 @@ _OWN_NAMES = (
     BUDGET_VARIABLE,
     *(f"schedule_{name}" for name in ("gain", "momentum", "lag", "period", "step")),
     "noise_floor",
+    "max_stable_step",
     "predicted_gap",
     "gap_spread",
     "optimal_value",

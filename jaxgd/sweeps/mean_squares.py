@@ -11,11 +11,11 @@ import numpy as np
 import threadpoolctl
 
 from jaxgd.methods.base import Recurrence
-from jaxgd.solver.batch import unzip
-from jaxgd.solver.options import Options
+from jaxgd.solver.batch import row_shapes, unzip
+from jaxgd.sweeps.budgets import Budgets
 from jaxgd.sweeps.builders import Table, map_rows, on_host
 from jaxgd.sweeps.dataset import Results
-from jaxgd.sweeps.grid import Grid, Runs
+from jaxgd.sweeps.grid import Runs
 from jaxgd.theory import moments
 from jaxgd.theory.minibatches import data_of
 from jaxgd.theory.moments import Rows, Settings
@@ -33,6 +33,7 @@ class Predictions(NamedTuple):
 
     predicted_rate: Any
     noise_floor: Any
+    max_stable_step: Any
     optimal_value: Any
     predicted_gap: Any
     gap_spread: Any
@@ -43,36 +44,42 @@ class _Data(NamedTuple):
 
     arrays: tuple[np.ndarray, ...]
     cells: list[np.ndarray]
-    settings: list[np.ndarray]  # rows that differ, each with the fields of `Settings`
+    settings: list[np.ndarray]  # rows that differ, each with the fields of `Settings` and a budget
     places: list[np.ndarray]  # each cell's among them
 
 
 class MeanSquares:
-    def __init__(self, grid: Grid, options: Options, results: Results) -> None:
-        self._grid, self._results, self._data = grid, results, dict[bytes, _Data]()
-        self._steps = int(options.max_steps) if options.fixed_length else None
+    """It gathers the runs group by group, and then records their `Predictions`."""
+
+    def __init__(self, budgets: Budgets, fixed_length: bool, results: Results) -> None:
+        self._grid, self._results, self._data = budgets.grid, results, dict[bytes, _Data]()
+        self._budgets, self._predicts_gaps = budgets, fixed_length
         self._operations = 0.0
 
-    def add(self, runs: Runs, problems: Table, example: Any, recurrence: Recurrence) -> None:
-        """`example` is one of the problems, and `recurrence` has an entry for each method."""
+    def add(self, runs: Runs, problems: Table, recurrence: Recurrence) -> None:
+        """`recurrence` has an entry for each method."""
         count, seeds = len(problems.positions), len(self._grid.axes.get("seed", ()))
         table = map_rows(lambda p: (data_of(p), p.seed, p.batches.is_whole), problems.tree)
         data, drawn_by, is_whole = on_host(table, count)
         if not (is_whole and len(np.unique(drawn_by)) == seeds >= FEWEST_SEEDS):
-            self._steps = None  # their mean value is not that of independent runs on all the rows
+            # Their mean value is not that of independent runs on all the rows.
+            self._predicts_gaps = False
         runs = runs.select((recurrence.chebyshev == 0)[runs.method_rows])
         is_shared = not unzip(table[0])[0]
         for row in range(1 if is_shared else count):
             own = runs if is_shared else runs.select(runs.problem_rows == row)
             if self._operations > _MOST_OPERATIONS or not own.cells.size:
                 continue
-            methods, places = np.unique(own.method_rows, return_inverse=True)
+            budgets = self._budgets.of(own.cells)
+            kinds = own.method_rows.astype(np.int64) << 32 | budgets
+            _, firsts, places = np.unique(kinds, return_index=True, return_inverse=True)
             arrays = tuple(np.ascontiguousarray(array[row]) for array in data)
             key = hashlib.sha1(b"".join(arrays) + repr(arrays[0].shape).encode()).digest()
             known = self._data.setdefault(key, _Data(arrays, [], [], []))
             before = sum(map(len, known.settings))
-            sizes = np.full(len(methods), example.batch_size)
-            known.settings.append(np.c_[np.transpose(recurrence[:3])[methods], sizes])
+            methods = np.transpose(recurrence[:3])[own.method_rows[firsts]]
+            sizes = np.full(len(firsts), row_shapes(problems.tree).batch_size)
+            known.settings.append(np.c_[methods, sizes, budgets[firsts]])
             known.cells.append(own.cells)
             known.places.append(places + before)
             self._operations = sum(map(_operations, self._data.values()))
@@ -104,25 +111,39 @@ class MeanSquares:
             for part in np.array_split(
                 finite, min(len(finite), 1 + len(finite) * len(rows.i) // _PAIRS_AT_A_TIME)
             ):
-                own = Settings(*settings[part].T[:, :, None])
-                found[:, part] = self._of_settings(
-                    rows, own, len(part) / len(finite) / len(self._data)
-                )
+                own, budgets = Settings(*settings[part].T[:-1, :, None]), settings[part, -1]
+                share = len(part) / len(finite) / len(self._data)
+                found[:, part] = self._of_settings(rows, own, budgets, share)
         return found[:, places]
 
-    def _of_settings(self, rows: Rows, settings: Settings, share: float) -> Predictions:
+    def _of_settings(
+        self, rows: Rows, settings: Settings, budgets: np.ndarray, share: float
+    ) -> Predictions:
         """They may have this `share` of the operations, of which the shortest walks get theirs."""
         rate = moments.rates(rows, settings)
         floor, gaps = moments.floors(rows, settings, rate), np.full((2, len(rate)), np.nan)
-        if self._steps is not None:
-            steps = np.minimum(self._steps, moments.steps_to_settle(rows, rate, floor))
+        if self._predicts_gaps:
+            steps = np.minimum(budgets, moments.steps_to_settle(rows, rate, floor))
             order = np.argsort(np.where(rate < 1, steps, np.inf), kind="stable")
             costs = moments.operations_to_reach(rows, settings, steps[order])
             fits = costs.cumsum(axis=1).min(axis=0) <= share * _MOST_OPERATIONS
             chosen = order[fits & (rate < 1)[order]][::-1]
             if chosen.size:
                 gaps[:, chosen] = moments.gaps_after(rows, settings.select(chosen), steps[chosen])
-        return Predictions(rate, floor, np.full(len(rate), rows.optimal_value), *gaps)
+        least = np.full(len(rate), rows.optimal_value)
+        return Predictions(rate, floor, _stable_steps(rows, settings), least, *gaps)
+
+
+def _stable_steps(rows: Rows, settings: Settings) -> np.ndarray:
+    """Settings that differ only in their step size, which is gain − lag, share one edge."""
+    gain, momentum, lag, batch_size = (column[:, 0] for column in settings)
+    edges, moves = np.full(len(gain), np.nan), gain > lag
+    if moves.any():
+        lag = (lag[moves] / (gain - lag)[moves]).round(9)
+        unit = np.c_[1 + lag, momentum[moves], lag, batch_size[moves]]
+        unit, places = np.unique(unit, axis=0, return_inverse=True)
+        edges[moves] = moments.stable_scales(rows, Settings(*unit.T[:, :, None]))[places.ravel()]
+    return edges
 
 
 def _distinct(data: _Data) -> tuple[np.ndarray, np.ndarray]:

@@ -10,9 +10,10 @@ import numpy as np
 from jaxgd import capacity, tracing
 from jaxgd.methods.base import Method, Recurrence
 from jaxgd.problems.base import Eigenbasis, Modes, Problem
-from jaxgd.solver.batch import unzip
+from jaxgd.solver.batch import row_shapes, unzip
 from jaxgd.solver.options import Options
 from jaxgd.solver.termination import DIVERGENCE
+from jaxgd.sweeps.budgets import Budgets
 from jaxgd.sweeps.builders import Builder, Family, Table, map_rows, on_host
 from jaxgd.sweeps.dataset import (
     DERIVED_VARIABLE,
@@ -102,6 +103,7 @@ class Predictor:
         methods: Builder,
         families: list[Family],
         options: Options,
+        budgets: Budgets,
         results: Results,
         device: Any,
     ) -> None:
@@ -114,9 +116,10 @@ class Predictor:
             m.preconditioner() is None and (m.is_linear or m.repeats_after not in (1, None))
             for m in predictable
         )
-        self._mean_squares = MeanSquares(problems.grid, options, results)
+        self._mean_squares = MeanSquares(budgets, options.fixed_length, results)
         self._recurrences: dict[tuple[Any, ...], Recurrence | None] = {}
-        self._method_axes = methods.axes
+        self._problem_axes, self._method_axes = problems.axes, methods.axes
+        self._batch_sizes = np.full(self._grid.count(problems.axes), np.nan)
         self._mode_axes = problems.axes + ([] if all(plain) else methods.concrete)
 
     def record(
@@ -128,6 +131,8 @@ class Predictor:
         basis: Eigenbasis | None,
     ) -> np.ndarray | None:
         """Record what theory says of the runs; return their rough lengths, if there are any."""
+        if example.batch_size is not None:
+            self._batch_sizes[problems.positions] = row_shapes(problems.tree).batch_size
         if obstacle(example) is None:
             self._add_mean_squares(runs, example, problems, family)
         law = self._law(family, example) if example.is_quadratic else None
@@ -149,9 +154,28 @@ class Predictor:
 
     def wait(self) -> None:
         """Until all predictions are recorded."""
+        self._wait_for_rates()
+        self._mean_squares.record()
+        self._record_batch_sizes()
+
+    def _wait_for_rates(self) -> None:
         while self._pending:
             list(self._pending.pop())
-        self._mean_squares.record()
+
+    def _record_batch_sizes(self) -> None:
+        """Along the axes that change them, unless the grid or a metric has that name."""
+        sizes, grid = self._batch_sizes, self._grid
+        if np.isnan(sizes).all() or "batch_size" in {
+            *grid.names,
+            *grid.axes,
+            *self._options.reported,
+        }:
+            return
+        cube = np.nan_to_num(sizes).reshape(grid.shape(self._problem_axes))
+        axes = [axis for n, axis in enumerate(self._problem_axes) if np.ptp(cube, axis=n).any()]
+        cells = grid.first_cells(self._problem_axes, np.arange(sizes.size))
+        sizes = sizes if np.isnan(sizes).any() else sizes.astype(np.int32)
+        self._put("batch_size", axes, cells, sizes)
 
     def _add_mean_squares(
         self, runs: Runs, example: Problem, problems: Table, family: Family
@@ -161,7 +185,7 @@ class Predictor:
             if key not in self._recurrences:  # deriving one is slow, and each batch size needs it
                 self._recurrences[key] = _recurrence(family, example.start)
             if (recurrence := self._recurrences[key]) is not None:
-                self._mean_squares.add(runs, problems, example, recurrence)
+                self._mean_squares.add(runs, problems, recurrence)
 
     def _law(self, family: Family, example: Problem) -> Law | None:
         period = family.example.repeats_after
@@ -236,7 +260,7 @@ class Predictor:
         parts = range(0, runs.cells.size, count)
         self._pending.append(capacity.in_background(predict_on_gpu if on_gpu else predict, parts))
         if self._sorts:
-            self.wait()
+            self._wait_for_rates()
         return lengths
 
 

@@ -73,6 +73,7 @@ class Sweeper:
             pairing.methods,
             pairing.families,
             pairing.options,
+            budgets,
             self.results,
             self.host.devices[0],
         )

@@ -15,7 +15,7 @@ from jaxgd.sweeps.mean_squares import FEWEST_SEEDS
 from jaxgd.testing.comparisons import SENTENCES, Comparison
 from jaxgd.testing.failure import CELLS_SHOWN, Finding, assertion, nothing_checked
 from jaxgd.testing.means import check_means
-from jaxgd.testing.paths import ScaledModes
+from jaxgd.testing.paths import Scaled
 from jaxgd.testing.records import Quadratics, Schedules, as_record, cell_name, grid_names, per_cell
 from jaxgd.testing.replay import with_replays
 from jaxgd.testing.screening import (
@@ -33,7 +33,8 @@ Claim: TypeAlias = float | np.ndarray | xr.DataArray | Callable[..., Any] | None
 _NO_MEAN = (
     "on minibatches only the mean over seeds is predicted. That takes a sweep of least_squares "
     f"with steps= and a seed axis of at least {FEWEST_SEEDS}, at a step size well inside the edge, "
-    "and a gap that is clear of the rounding of the value"
+    "and a gap that is clear of the rounding of the value. Where the predictions would take over "
+    "a few seconds they are left out: use fewer settings, or jaxgd.theory.mean_square"
 )
 _NO_THEORY = (
     "theory needs a linear method and a run that neither rounding nor chaos swamps. Pass problem= "
@@ -128,7 +129,11 @@ def assert_contraction(
         _judge_traced(facts) if checks.is_traced(facts) else _judge(facts, cells, in_means)
     )
     reason = record.refusal and f"{record.refusal}. Pass expected= or at_most=, to check its rate"
-    if isinstance(runs, xr.Dataset) and "noise_floor" in runs:
+    if (
+        rows is None
+        and isinstance(runs, xr.Dataset)
+        and {"batch_size", "noise_floor"} & {*runs.variables}
+    ):
         reason = _NO_MEAN
     return report, [
         *findings,
@@ -160,7 +165,7 @@ def _count(evidence: Evidence, found: Screened, derived: Any, in_means: Any = Fa
 
 def _on_host(
     quadratics: Quadratics | None, schedules: Schedules | None, evidence: Evidence
-) -> tuple[ScaledModes | None, Evidence]:
+) -> tuple[Scaled | None, Evidence]:
     table = scaled_modes(quadratics)
     return table, with_schedules(table, *jax.tree.map(np.asarray, (schedules, evidence)))
 

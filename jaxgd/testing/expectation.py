@@ -4,7 +4,8 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from jaxgd.methods.base import Recurrence
-from jaxgd.testing.paths import ExactPath, Rounding, ScaledModes, length, step_norm
+from jaxgd.problems.base import Modes
+from jaxgd.testing.paths import ExactPath, Frame, Rounding, Scaled, length, step_norm
 from jaxgd.theory.measurement import WINDOW, early_sum
 from jaxgd.theory.roots import Roots, namespace, roots
 from jaxgd.theory.trajectory import next_state
@@ -68,13 +69,13 @@ def nudged_factors(each: Roots, pull: Any, epsilon: Any) -> Any:
     return each.larger + nudge / (xp.sqrt(abs(each.discriminant)) + xp.sqrt(nudge))
 
 
-def in_units(modes: ScaledModes, unit: Any, value: Any, slack: Any) -> Bounded:
+def in_units(modes: Modes, unit: Any, value: Any, slack: Any) -> Bounded:
     """A norm in the run's own units. It also has the rounding of its own sum."""
     summing = (8 + len(modes.eigenvalues) ** 0.5) * modes.epsilon
     return Bounded(unit * value, unit * (slack + summing * value))
 
 
-def decomposition_error(modes: ScaledModes) -> Bounded:
+def decomposition_error(modes: Modes) -> Bounded:
     """A GPU decomposes by Jacobi rotations, which lose about two epsilons for each unknown."""
     rotations = modes.coupled * len(modes.eigenvalues)
     return Bounded(modes.error, 50 * (20 + rotations) * modes.epsilon)
@@ -86,14 +87,14 @@ def per_step(error: Any, rate: Any, period: int) -> Any:
     return namespace(least).where(least > 0, rate - abs(least) ** (1 / period), float("inf"))
 
 
-def _in_x(modes: ScaledModes, window: list[Any]) -> list[Any]:
+def _in_x(frame: Frame, window: list[Any]) -> list[Any]:
     """Each mode's part of the steps, by its length in x."""
-    lengths = 1 if modes.to_x is None else namespace(modes).sqrt((modes.to_x**2).sum(axis=0))
+    lengths = 1 if frame.to_x is None else namespace(frame).sqrt((frame.to_x**2).sum(axis=0))
     return [lengths * step for step in window]
 
 
 def window_error(
-    modes: ScaledModes, each: Roots, is_slowest: Any, window: list[Any], noise: Any
+    frame: Frame, each: Roots, is_slowest: Any, window: list[Any], noise: Any
 ) -> tuple[Any, Any]:
     """How far these steps may mislead about the slowest mode, and whether that is a wave.
 
@@ -105,7 +106,7 @@ def window_error(
         xp.where(is_slowest, part, -xp.inf).max(axis=0)
         for part in (abs(each.s), each.p, each.discriminant, each.larger)
     )
-    first, second, third = _in_x(modes, window[:3])
+    first, second, third = _in_x(frame, window[:3])
     energy, is_wave = first**2 + second**2 + third**2, (discriminant <= 0) & (p > 0)
     total, other_p, is_real = energy.sum(axis=0), abs(each.p - p[None]), each.discriminant > 0
     noise, q = noise / xp.sqrt(total / 3), second**2 - first * third
@@ -120,7 +121,7 @@ def window_error(
         return error * rate / (width + xp.sqrt(error) + 1e-150)
 
     distances = abs(abs(each.s) - s[None]) + other_p
-    crossed = modes.skew * xp.sqrt((energy * distances**2).sum(axis=0) / total)
+    crossed = frame.skew * xp.sqrt((energy * distances**2).sum(axis=0) / total)
     # Beside a real root, the errors that a close neighbour makes in s and in p mostly cancel.
     neighbours = abs(rate[None] - abs(each.s) + each.p / rate[None])
     distances = xp.where(is_wave[None], distances * is_real.astype(float), distances)
@@ -134,16 +135,17 @@ def window_error(
     return _SAFETY * (of_root(others + noise) + xp.where(is_wave, of_p, of_partners)), is_wave
 
 
-def expect(modes: ScaledModes, recurrence: Recurrence, steps: Any, rate_step: Any) -> Expectation:
+def expect(problems: Scaled, recurrence: Recurrence, steps: Any, rate_step: Any) -> Expectation:
     """The `Expectation` for runs that ended at `steps`, and were measured at `rate_step`."""
+    modes, frame = problems
     xp, (gain, momentum, lag, chebyshev) = namespace(modes, recurrence), recurrence
-    unit = modes.curvature_unit
+    unit = frame.curvature_unit
     path = ExactPath(modes, Recurrence(gain * unit, momentum, lag * unit, chebyshev))
     each, present = roots(path.by_mode, modes.eigenvalues), modes.gradient != 0
     rounding = Rounding(path, each, xp.maximum(steps, rate_step + WINDOW))
 
     early = step_norm(
-        modes, [early_sum(path.steps_from(path.state(), xp.ones_like(steps), WINDOW))]
+        frame, [early_sum(path.steps_from(path.state(), xp.ones_like(steps), WINDOW))]
     )
     window = path.steps_from(path.state(rate_step + 1), rate_step + 1, WINDOW)
     late_slack = rounding.of_steps(window, rate_step + WINDOW)
@@ -153,10 +155,11 @@ def expect(modes: ScaledModes, recurrence: Recurrence, steps: Any, rate_step: An
         modes.gradient * path.weight(steps) * part[0]
         for part in (state, next_state(path.by_mode, path.eigenvalues, *state))
     )
-    start, end = path.grad_norm(modes.gradient), path.grad_norm(gradient)
+    grad_norm = partial(length, basis=frame.to_gradient)
+    start, end = grad_norm(modes.gradient), grad_norm(gradient)
     end_slack = rounding.of_gradients(gradient, following, steps)
     last_step = path.steps_from(state, steps, 1)[0]
-    last_change = path.grad_norm(last_step * modes.eigenvalues)
+    last_change = grad_norm(last_step * modes.eigenvalues)
     surely_left = xp.maximum(abs(gradient) - end_slack[None], 0) / path.eigenvalues
 
     factors = xp.where(present, each.larger, 0)
@@ -165,17 +168,17 @@ def expect(modes: ScaledModes, recurrence: Recurrence, steps: Any, rate_step: An
     lowered = xp.maximum(2 * factors - nudged, xp.sqrt(abs(each.p)) - 16 * rounding.epsilon[None])
     rate = factors.max(axis=0)
     noise = rounding.of_a_step(rate_step)[0] * xp.sqrt(rounding.in_step)
-    noise += rounding.epsilon * step_norm(modes, window)
-    error, is_wave = window_error(modes, each, present & (factors >= rate[None]), window, noise)
+    noise += rounding.epsilon * step_norm(frame, window)
+    error, is_wave = window_error(frame, each, present & (factors >= rate[None]), window, noise)
     unsettled_weights = _SAFETY * rate * abs(momentum) ** rate_step.astype(float)
     error += xp.where(chebyshev == 1, unsettled_weights, 0)
 
-    scaled, in_x = partial(in_units, modes), _in_x(modes, window[:2])
+    scaled, in_x = partial(in_units, modes), _in_x(frame, window[:2])
     return Expectation(
-        scaled(modes.gradient_unit, start, rounding.of_first_gradient(start)),
-        scaled(modes.x_unit, early, rounding.of_early_steps(early)),
-        scaled(modes.x_unit, step_norm(modes, window), late_slack),
-        scaled(modes.gradient_unit, end, xp.where(steps > 0, end_slack, xp.inf)),
+        scaled(frame.gradient_unit, start, rounding.of_first_gradient(start)),
+        scaled(frame.x_unit, early, rounding.of_early_steps(early)),
+        scaled(frame.x_unit, step_norm(frame, window), late_slack),
+        scaled(frame.gradient_unit, end, xp.where(steps > 0, end_slack, xp.inf)),
         Bounded(rate, xp.where(present, nudged, 0).max(axis=0) - rate),
         error,
         is_wave,

@@ -17,7 +17,7 @@ import xarray as xr
 
 from jaxgd.status import Status
 from jaxgd.testing.failure import CELLS_SHOWN, Finding
-from jaxgd.testing.records import cell_name, per_cell
+from jaxgd.testing.records import cell_name, column_of, per_cell
 
 FALSE_ALARMS = 1e-3
 """The most that a correct method's chance of failing may be, for all cells together."""
@@ -31,8 +31,6 @@ def check_means(runs: Any, rtol: float) -> tuple[Any, list[Finding]]:
     """For each run, whether its mean was checked on both sides; and any failure."""
     if not (isinstance(runs, xr.Dataset) and set(runs) >= _NEEDED and "seed" in runs["steps"].dims):
         return False, []
-    if (runs["status"] == Status.PRUNED).any():  # the runs that are left are the luckier ones
-        return False, []
     given, runs = runs["steps"], runs.drop_duplicates("seed")
     cells, count = runs["steps"].transpose(..., "seed"), runs.sizes["seed"]
 
@@ -43,10 +41,11 @@ def check_means(runs: Any, rtol: float) -> tuple[Any, list[Finding]]:
     gaps = by_seed(runs["value"]) - by_seed(runs["optimal_value"])
     ratios = np.where(np.isnan(gaps), np.inf, np.maximum(gaps, 0) / predicted)
     has_failed = by_seed(runs["status"].isin([Status.DIVERGED, Status.NON_FINITE])) == 1
-    budget = runs.attrs.get("fixed_steps", runs.coords.get("fixed_steps", np.nan))
-    is_whole = by_seed(runs["steps"] == budget) == 1
+    is_whole = (cells.values.ravel() == column_of(runs, cells, "fixed_steps")).reshape(-1, count)
     chosen = (is_whole | has_failed).all(axis=1) & ~np.isnan(spread)
-    surprise, slack = np.log(2 * max(chosen.sum(), 1) / FALSE_ALARMS), rtol + _ROUNDING
+    # Pruning keeps the luckier settings, so those that it stopped have their share of the chance.
+    tests = 2 * max(np.count_nonzero(~np.isnan(spread)), 1)
+    surprise, slack = np.log(tests / FALSE_ALARMS), rtol + _ROUNDING
 
     wealth = [np.log1p(stake * (ratios / (1 + slack) - 1)).sum(axis=1) for stake in _STAKES]
     too_high = (

@@ -6,6 +6,7 @@ It is all float64, in NumPy or traced, with the modes along the first axis and r
 from typing import Any, NamedTuple
 
 from jaxgd.methods.base import Recurrence
+from jaxgd.problems.base import Modes
 from jaxgd.theory.measurement import WINDOW
 from jaxgd.theory.roots import Roots, namespace
 from jaxgd.theory.trajectory import first_state, next_state, state_after, weight_at
@@ -13,8 +14,10 @@ from jaxgd.theory.trajectory import first_state, next_state, state_after, weight
 _SAFETY = 2  # on bounds that are for the worst case already
 
 
-class ScaledModes(NamedTuple):
-    """`Modes` in units that make the largest eigenvalue and gradient 1, so that squares fit.
+class Frame(NamedTuple):
+    """What leads from scaled `Modes` back to a run's own vectors.
+
+    The modes are in units that make the largest eigenvalue and gradient 1, so that squares fit.
 
     Attributes:
         skew: the largest cosine between the directions of two modes.
@@ -23,19 +26,24 @@ class ScaledModes(NamedTuple):
         to_gradient: likewise for gradients. Both have a norm of 1.
     """
 
-    eigenvalues: Any
-    gradient: Any
-    start_norm: Any
-    data_norm: Any
-    epsilon: Any
-    coupled: Any
-    error: Any
     curvature_unit: Any
     gradient_unit: Any
     x_unit: Any
     skew: Any
     to_x: Any = None
     to_gradient: Any = None
+
+
+class Scaled(NamedTuple):
+    """Quadratics, with an entry for each along the last axis."""
+
+    modes: Modes
+    frame: Frame
+
+    @property
+    def entries_each(self) -> int:
+        """The size of the largest array that one run needs."""
+        return len(self.modes.eigenvalues) ** (1 + (self.frame.to_x is not None))
 
 
 def length(vectors: Any, basis: Any = None) -> Any:
@@ -45,19 +53,19 @@ def length(vectors: Any, basis: Any = None) -> Any:
     return namespace(vectors).sqrt((vectors * vectors).sum(axis=0))
 
 
-def step_norm(modes: ScaledModes, steps: list[Any]) -> Any:
+def step_norm(frame: Frame, steps: list[Any]) -> Any:
     """The root mean square of their lengths."""
     xp = namespace(steps)
-    if modes.to_x is None:
+    if frame.to_x is None:
         squares: Any = sum(step * step for step in steps)
         return xp.sqrt(squares.sum(axis=0) / len(steps))
-    return xp.sqrt(sum(length(step, modes.to_x) ** 2 for step in steps) / len(steps))
+    return xp.sqrt(sum(length(step, frame.to_x) ** 2 for step in steps) / len(steps))
 
 
 class ExactPath:
     """The exact path of each run, mode by mode."""
 
-    def __init__(self, modes: ScaledModes, recurrence: Recurrence) -> None:
+    def __init__(self, modes: Modes, recurrence: Recurrence) -> None:
         self.xp, self.modes, self.recurrence = namespace(modes, recurrence), modes, recurrence
         self.by_mode = Recurrence(*(column[None] for column in recurrence))
         self.eigenvalues = self.xp.where(modes.eigenvalues == 0, 1e-100, modes.eigenvalues)
@@ -84,9 +92,6 @@ class ExactPath:
             steps.append(self.start_error * (before * state[1] + (now - before) * state[0]))
             state, before = next_state(self.by_mode, self.eigenvalues, *state), now
         return steps
-
-    def grad_norm(self, gradient: Any) -> Any:
-        return length(gradient, self.modes.to_gradient)
 
 
 class Rounding:

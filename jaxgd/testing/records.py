@@ -1,6 +1,7 @@
 """What a Dataset or a `Solution` records, as flat arrays with an entry for each run."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -14,6 +15,7 @@ from jaxgd.problems.base import Modes, require_problem
 from jaxgd.problems.vector import VectorProblem
 from jaxgd.solver.solution import Solution
 from jaxgd.sweeps.dataset import (
+    BUDGET_VARIABLE,
     DERIVED_VARIABLE,
     MEASURED,
     MODE_VARIABLES,
@@ -85,6 +87,21 @@ def per_cell(variable: xr.DataArray | xr.Variable, cells: xr.DataArray) -> np.nd
     return variable.set_dims(dict(cells.sizes)).values.ravel()
 
 
+def column_of(runs: xr.Dataset, cells: xr.DataArray, name: str) -> Any:
+    """A result or an option of a sweep, for each cell or as one number for all. NaN is unknown.
+
+    Sweeps that were joined along one of their options have it as a coordinate.
+    """
+    if name in runs.data_vars or (name in runs.coords and runs[name].dtype.kind in "fi"):
+        found = per_cell(runs[name], cells)
+    else:
+        found = np.float64(runs.attrs.get(name, np.nan))
+    if name in ("max_steps", "fixed_steps") and BUDGET_VARIABLE in runs:  # `found` is the largest
+        own = per_cell(runs[BUDGET_VARIABLE], cells)
+        return np.where(np.isnan(found + own), found, own)
+    return found
+
+
 def cell_name(cells: xr.DataArray, place: Any) -> str:
     """The coordinates of the cell at this place among them all."""
 
@@ -118,18 +135,8 @@ def _from_dataset(runs: xr.Dataset, problem: Any, method: Any) -> Record:
     if missing := [name for name in ("steps", "grad_norm", "rate") if name not in runs]:
         raise ValueError(f"runs has no {missing[0]!r}: pass a result of jaxgd.sweep")
     cells = runs["steps"]
-
-    def column(name: str) -> Any:
-        """Sweeps that were joined along one of their options have it as a coordinate."""
-        if name in runs.data_vars or (name in runs.coords and runs[name].dtype.kind in "fi"):
-            return per_cell(runs[name], cells)
-        return np.float64(runs.attrs.get(name, np.nan))
-
+    column = partial(column_of, runs, cells)
     columns = {name: column(name) for name in (*MEASURED, "predicted_rate", *_RULES)}
-    if "step_budget" in runs:
-        columns["fixed_steps" if "fixed_steps" in runs.attrs else "max_steps"] = column(
-            "step_budget"
-        )
     by_default = "max_steps" in runs.attrs and not {"tol", "atol", "until"} & set(runs.attrs)
     columns |= {
         "by_default": np.float64(by_default),

@@ -20,7 +20,7 @@ from jaxgd.testing.expectation import (
     per_step,
     window_error,
 )
-from jaxgd.testing.paths import ScaledModes, length, step_norm
+from jaxgd.testing.paths import Scaled, length, step_norm
 from jaxgd.testing.records import Schedules
 from jaxgd.theory.measurement import WINDOW, early_sum
 from jaxgd.theory.periods import Coefficients, Transition, period_factors, repeated
@@ -52,21 +52,22 @@ class _Path:
     """The exact path of runs whose schedules have one length."""
 
     def __init__(
-        self, modes: ScaledModes, table: Coefficients, rows: np.ndarray, repeats: bool
+        self, problems: Scaled, table: Coefficients, rows: np.ndarray, repeats: bool
     ) -> None:
-        self.modes, self._table, self._rows, self._repeats = modes, table, rows, repeats
+        self.modes, self.frame = modes, frame = problems
+        self._table, self._rows, self._repeats = table, rows, repeats
         self.in_x, self.in_gradient, self._in_values = np.eye(3)[:, : 3 - repeats, None, None]
-        self._longest = (abs(table.gain) + abs(table.lag)).max(axis=0)[rows] * modes.curvature_unit
+        self._longest = (abs(table.gain) + abs(table.lag)).max(axis=0)[rows] * frame.curvature_unit
         self.eigenvalues, self.present = modes.eigenvalues, modes.gradient != 0
         self.reached = self.present | (modes.coupled > 0)
         self.epsilon = modes.epsilon + np.where(modes.coupled > 0, modes.error, 0)
         coasting = abs(table.lag - table.gain * table.momentum).max(axis=0)
-        self._buffer_weight = (coasting[rows] * modes.curvature_unit) ** 2
+        self._buffer_weight = (coasting[rows] * frame.curvature_unit) ** 2
 
     def coefficients(self, step: Any) -> Coefficients:
         """In the units of the modes. `step` is a number, or an array with the runs last."""
         gain, momentum, lag = (column[step % len(column), self._rows] for column in self._table)
-        unit = self.modes.curvature_unit
+        unit = self.frame.curvature_unit
         return Coefficients(gain * unit, momentum, lag * unit)
 
     def of_start(self, factor: Any) -> Any:
@@ -164,7 +165,7 @@ def _rate(path: _Path, period: int) -> tuple[Bounded, Any]:
 
 
 def _expect(path: _Path, period: int | None, steps: Any, rate_step: Any) -> Expectation:
-    modes, eigenvalues = path.modes, path.eigenvalues
+    modes, frame, eigenvalues = path.modes, path.frame, path.eigenvalues
     if period is None:
         end, measured = path.walk(0, steps, rate_step)
         strides = [path.step(rate_step + ahead) for ahead in range(WINDOW)]
@@ -182,19 +183,19 @@ def _expect(path: _Path, period: int | None, steps: Any, rate_step: Any) -> Expe
     first, early_slack = path.window(_Stretch(), list(map(path.step, range(WINDOW))))
     window, late_slack = path.window(measured, strides)
     gradient = path.of_start(end.transition.g_g)
-    start, last = (length(g, modes.to_gradient) for g in (modes.gradient, gradient))
+    start, last = (length(g, frame.to_gradient) for g in (modes.gradient, gradient))
     end_slack = path.slack(eigenvalues**2 * end.errors[0] + path.in_gradient * end.growth**2, end)
     start_slack = 2 * _SAFETY * path.epsilon * (start + modes.start_norm + modes.data_norm)
     surely_left = np.maximum(abs(gradient) - end_slack, 0) / np.fmax(abs(eigenvalues), 1e-100)
     x_norm = modes.start_norm + end.reach * end.growth
     found = NO_THEORY._replace(
-        initial_grad_norm=in_units(modes, modes.gradient_unit, start, start_slack),
+        initial_grad_norm=in_units(modes, frame.gradient_unit, start, start_slack),
         early_step_norm=in_units(
-            modes, modes.x_unit, step_norm(modes, [early_sum(first)]), 2 * early_slack
+            modes, frame.x_unit, step_norm(frame, [early_sum(first)]), 2 * early_slack
         ),
-        late_step_norm=in_units(modes, modes.x_unit, step_norm(modes, window), late_slack),
+        late_step_norm=in_units(modes, frame.x_unit, step_norm(frame, window), late_slack),
         grad_norm=in_units(
-            modes, modes.gradient_unit, last, np.where(steps > 0, end_slack, np.inf)
+            modes, frame.gradient_unit, last, np.where(steps > 0, end_slack, np.inf)
         ),
         is_telling=(steps > 0) & (100 * end_slack < last),
         is_quadratic=True,
@@ -205,18 +206,18 @@ def _expect(path: _Path, period: int | None, steps: Any, rate_step: Any) -> Expe
         return found
     rate, factors = _rate(path, period)
     is_slowest = path.present & (factors >= rate.value)
-    error, is_wave = window_error(modes, each, is_slowest, window, late_slack / _SAFETY)
+    error, is_wave = window_error(frame, each, is_slowest, window, late_slack / _SAFETY)
     error = per_step(error, rate.value, period)
     return found._replace(rate=rate, rate_error=error, is_wave=is_wave, period=period)
 
 
 def expect_scheduled(
-    table: ScaledModes, problem_rows: Any, schedules: Schedules, steps: Any, rate_step: Any
+    table: Scaled, problem_rows: Any, schedules: Schedules, steps: Any, rate_step: Any
 ) -> list[tuple[np.ndarray, Expectation]]:
     """Groups of those runs that have a schedule, each with its `Expectation`."""
     coefficients, periods, rows = schedules
-    is_known = np.isfinite(steps + rate_step + table.epsilon[problem_rows])
-    size = max(1, _MODES_AT_A_TIME // len(table.eigenvalues) ** (1 + (table.to_x is not None)))
+    is_known = np.isfinite(steps + rate_step + table.modes.epsilon[problem_rows])
+    size = max(1, _MODES_AT_A_TIME // table.entries_each)
 
     @np.errstate(all="ignore")
     def expect(runs: np.ndarray) -> tuple[np.ndarray, Expectation]:
@@ -225,8 +226,8 @@ def expect_scheduled(
         repeats = bool(period < np.inf)
         count = int(period) if repeats else np.max(counts) + WINDOW
         own = Coefficients(*(np.asarray(column[:count, used], float) for column in coefficients))
-        modes = jax.tree.map(lambda column: column[..., problem_rows[runs]], table)
-        path = _Path(modes, own, places, repeats)
+        problems = jax.tree.map(lambda column: column[..., problem_rows[runs]], table)
+        path = _Path(problems, own, places, repeats)
         return runs, _expect(path, count if repeats else None, *counts)
 
     groups = []

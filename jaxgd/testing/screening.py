@@ -10,7 +10,7 @@ from jaxgd import capacity
 from jaxgd.methods.base import Recurrence
 from jaxgd.testing.comparisons import SENTENCES, Comparison, Outcome, Runs, compare
 from jaxgd.testing.expectation import NO_THEORY, Expectation, expect
-from jaxgd.testing.paths import ScaledModes
+from jaxgd.testing.paths import Frame, Scaled
 from jaxgd.testing.records import Quadratics, Schedules
 from jaxgd.testing.schedules import expect_scheduled
 from jaxgd.theory.roots import namespace
@@ -23,7 +23,7 @@ class Evidence(NamedTuple):
     """All that is known of some runs, with an entry for each or one number for all.
 
     Attributes:
-        rows: each run's problem among the `ScaledModes`; None if there are no quadratics.
+        rows: each run's problem among the `Scaled`; None if there are no quadratics.
         replayed: what to expect of the runs that have no `recurrence`.
     """
 
@@ -45,7 +45,7 @@ class Screened(NamedTuple):
 
 
 @np.errstate(all="ignore")
-def scaled_modes(quadratics: Quadratics | None) -> ScaledModes | None:
+def scaled_modes(quadratics: Quadratics | None) -> Scaled | None:
     """The tables in float64, with the problems along their last axis."""
     if quadratics is None:
         return None
@@ -53,38 +53,26 @@ def scaled_modes(quadratics: Quadratics | None) -> ScaledModes | None:
     # A problem of fewer unknowns than the others is padded with NaN.
     eigenvalues, gradient = (np.nan_to_num(rows.T) for rows in modes[:2])
     L, G = (np.where(top > 0, top, 1) for top in (abs(eigenvalues).max(0), abs(gradient).max(0)))
-    scaled = ScaledModes(
-        eigenvalues / L,
-        gradient / G,
-        modes.start_norm * (L / G),
-        modes.data_norm / G,
-        modes.epsilon,
-        modes.coupled,
-        modes.error,
-        curvature_unit=L,
-        gradient_unit=G,
-        x_unit=G / L,
-        skew=np.zeros_like(L),
+    modes = modes._replace(
+        eigenvalues=eigenvalues / L,
+        gradient=gradient / G,
+        start_norm=modes.start_norm * (L / G),
+        data_norm=modes.data_norm / G,
     )
     if shapes is None:
-        return scaled
+        return Scaled(modes, Frame(L, G, G / L, skew=np.zeros_like(L)))
     shapes = np.where(np.isnan(shapes), np.eye(*shapes.shape[1:]), shapes)
     bases = shapes, np.linalg.inv(shapes).swapaxes(1, 2)
     norms = [np.linalg.norm(basis, 2, axis=(1, 2)) for basis in bases]
     to_x, to_gradient = (np.moveaxis(b, 0, -1) / n for b, n in zip(bases, norms, strict=True))
     directions = shapes / np.linalg.norm(shapes, axis=1, keepdims=True)
     cosines = np.triu(directions.swapaxes(1, 2) @ directions, 1)
-    return scaled._replace(
-        skew=abs(cosines).max(axis=(1, 2)),
-        x_unit=norms[0] * G / L,
-        gradient_unit=norms[1] * G,
-        to_x=to_x,
-        to_gradient=to_gradient,
-    )
+    skew = abs(cosines).max(axis=(1, 2))
+    return Scaled(modes, Frame(L, norms[1] * G, norms[0] * G / L, skew, to_x, to_gradient))
 
 
 def with_schedules(
-    table: ScaledModes | None, schedules: Schedules | None, evidence: Evidence
+    table: Scaled | None, schedules: Schedules | None, evidence: Evidence
 ) -> Evidence:
     """With what to expect of the runs that follow a schedule on a quadratic."""
     if table is None or schedules is None:
@@ -100,21 +88,21 @@ def with_schedules(
 
 
 @np.errstate(all="ignore")
-def _outcome(table: ScaledModes | None, evidence: Evidence) -> Outcome:
+def _outcome(table: Scaled | None, evidence: Evidence) -> Outcome:
     xp, (runs, recurrence, rows, replayed) = namespace(evidence), evidence
     theory = jax.tree.map(lambda column: xp.broadcast_to(column, runs.steps.shape), replayed)
     if table is not None and recurrence is not None:
-        modes = jax.tree.map(lambda column: xp.take(column, rows, -1, mode="clip"), table)
+        problems = jax.tree.map(lambda column: xp.take(column, rows, -1, mode="clip"), table)
         recurrence = Recurrence(*(xp.asarray(column, float) for column in recurrence))
         steps = (xp.nan_to_num(count).astype(np.int32) for count in (runs.steps, runs.rate_step))
-        is_known = xp.isfinite(sum(recurrence) + modes.epsilon)
+        is_known = xp.isfinite(sum(recurrence) + problems.modes.epsilon)
         theory = jax.tree.map(
-            partial(xp.where, is_known), expect(modes, recurrence, *steps), theory
+            partial(xp.where, is_known), expect(problems, recurrence, *steps), theory
         )
     return compare(runs, theory)
 
 
-def _screen(table: ScaledModes | None, evidence: Evidence) -> Screened:
+def _screen(table: Scaled | None, evidence: Evidence) -> Screened:
     xp, (comparisons, *shown) = namespace(evidence), _outcome(table, evidence)
     miss = xp.stack([comparison.miss for comparison in comparisons.values()]).max(axis=0)
     return Screened(xp.minimum(miss, 1e30).astype(np.float32), *shown)
@@ -123,10 +111,10 @@ def _screen(table: ScaledModes | None, evidence: Evidence) -> Screened:
 _compiled_screen = jax.jit(_screen)
 
 
-def screen(table: ScaledModes | None, evidence: Evidence, compiles: bool = True) -> Screened:
+def screen(table: Scaled | None, evidence: Evidence, compiles: bool = True) -> Screened:
     """Judge every run. A TPU lacks float64, so there the CPU does it."""
     count, on_gpu = len(evidence.runs.steps), jax.default_backend() == "gpu"
-    each = 1 if table is None else len(table.eigenvalues) ** (1 + (table.to_x is not None))
+    each = 1 if table is None else table.entries_each
     compiles &= table is not None and evidence.recurrence is not None and count * each > _CPU_CALL
     size = max(1, (_ACCELERATOR_CALL if compiles and on_gpu else _CPU_CALL) // each)
     size = min(size, 1 << (count - 1).bit_length())
@@ -147,9 +135,7 @@ def screen(table: ScaledModes | None, evidence: Evidence, compiles: bool = True)
     return Screened(*(np.concatenate(column)[:count] for column in zip(*parts, strict=True)))
 
 
-def first_failure(
-    table: ScaledModes | None, evidence: Evidence, run: int
-) -> tuple[str, Comparison]:
+def first_failure(table: Scaled | None, evidence: Evidence, run: int) -> tuple[str, Comparison]:
     """The name of the first comparison that a run fails, or else of its worst, and its numbers."""
     found = _outcome(table, evidence.select([run])).comparisons
     name = max((n for n in SENTENCES if n in found), key=lambda n: min(found[n].miss[0], 1))
