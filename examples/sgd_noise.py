@@ -19,16 +19,14 @@ sizes, steps = [1, 2, 4, 8, 16, 32, 64], np.geomspace(0.01, 3, 48)
 grid = {"batch_size": sizes, "step_size": steps, "seed": np.arange(64)}
 runs = jaxgd.sweep(problem, jaxgd.gd, grid, steps=2000)
 print(jaxgd.assert_contraction(runs))
-theories = [jaxgd.theory.mean_square(jaxgd.gd(0.01), problem(size)) for size in sizes]
-edges, critical = [theory.max_stable_step for theory in theories], theories[0].critical_batch_size
+edges = runs.max_stable_step.isel(step_size=0).values
+critical = jaxgd.theory.mean_square(jaxgd.gd(0.01), problem(1)).critical_batch_size
 gap = (runs.value - runs.optimal_value).mean("seed", skipna=False)
 gap = gap.where((runs.status == jaxgd.Status.COMPLETED).all("seed"))
 
 figure, (left, right) = plt.subplots(1, 2, figsize=(10.5, 4.3))
 colours = {"norm": LogNorm(1e-3, 1e2), "cmap": "viridis", "rasterized": True}
-step_edges = np.geomspace(steps[0], steps[-1], 2 * len(steps) - 1)[
-    [0, *range(1, 2 * len(steps) - 1, 2), -1]
-]
+step_edges = steps[0] * (steps[1] / steps[0]) ** np.arange(-0.5, len(steps))
 mesh = left.pcolormesh(step_edges, 2.0 ** np.arange(-0.5, len(sizes)), gap, **colours)
 figure.colorbar(mesh, ax=left, extend="both", pad=0.02)
 left.plot(edges, sizes, "o-", color="black", markerfacecolor="white", label="predicted edge")

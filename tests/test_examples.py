@@ -170,3 +170,24 @@ def test_transformer(run, request):
     curve = example.longer.history["held_out"]
     assert_allclose(curve[:21], example.cell.history_held_out, rtol=0.02)
     assert curve[-1] < curve[20] < np.log(27)
+
+
+def test_silver_steps(run):
+    example = run("silver_steps")
+    constant, short, long, nesterov = example.slopes.values()
+    silver_ratio = 1 + 2**0.5
+    assert_allclose(
+        [constant, long, nesterov], [1, np.log(2) / np.log(silver_ratio), 0.5], atol=0.1
+    )
+    assert long < short <= constant + 0.01
+
+
+def test_sgd_noise(run):
+    example = run("sgd_noise")
+    runs = example.runs
+    is_inside = runs.step_size < runs.max_stable_step
+    assert example.gap.notnull().where(is_inside, True).all()
+    ratios = (example.gap / runs.noise_floor).where(runs.step_size < runs.max_stable_step / 2)
+    assert ratios.count() > 100
+    assert 0.6 < ratios.min() < ratios.max() < 1.5
+    assert_allclose(ratios.mean(), 1, atol=0.05)

@@ -114,6 +114,17 @@ def test_a_run_that_stops_among_slow_modes_has_no_rate(momentum):
 
 
 @slow
+def test_steps_that_cancel_over_a_period_do_not_pass_for_faded(float32):
+    def method(step_size):
+        return gd(jaxgd.periodic([step_size, 3 * step_size]))
+
+    sizes = np.array([1.2, 1.29, 1.3224])
+    runs = sweep(conditioned_quadratic(2), method, {"step_size": sizes}, tol=1e-3)
+    truth = ((1 - sizes) * (1 - 3 * sizes)) ** 0.5
+    assert not (abs(runs.rate - truth) > 0.1 * (1 - truth)).any()
+
+
+@slow
 def test_an_exact_line_search_has_its_limit_or_no_rate():
     eigenvalues = grad = np.geomspace(1e-3, 1, 32)
     for _ in range(10_000):
@@ -138,3 +149,11 @@ def test_a_schedule_that_is_held_in_a_float_has_no_rate(decay, rate):
     method = optax.GradientTransformation(lambda params: jnp.asarray(0.2), update)
     run = solve(jaxgd.quadratic([1, 4], [1, 4]), method, tol=1e-6)
     np.testing.assert_allclose(run.rate, rate)
+
+
+@slow
+def test_the_edge_is_found_although_no_stable_run_has_settled():
+    grid = {"step_size": np.linspace(0.5, 2.3, 10)}
+    runs = sweep(conditioned_quadratic(1e6), gd, grid, tol=1e-3)
+    assert not (runs.rate < 1).any()
+    assert jaxgd.landmarks(runs).edge == pytest.approx(2)

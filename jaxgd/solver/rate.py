@@ -264,6 +264,9 @@ def measure(batch: Batch, stop: Iterate, verdict: Verdict, snapshot: Snapshot | 
         summary = summarise(batch, start, steps, end, verdict)
         rate, step_norm, is_final = judge(summary, last.rewound, trees.epsilon(stop.x), period or 1)
         rate = blank if period is None else rate
+        if (period or 1) > 1:
+            # Clear steps may all but cancel over a period. The start cannot then speak for the end.
+            is_final |= earlier.steps == 0
         found = batch.where(last.wanted, Measured(rate, start.steps, step_norm), last.found)
         return _Attempt(jnp.asarray(True), last.wanted & ~is_final & ~last.rewound, found)
 

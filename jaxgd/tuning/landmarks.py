@@ -86,18 +86,27 @@ def _is_step_size(runs: xr.Dataset, along: str) -> bool:
 
 
 def _found(steps: np.ndarray, rates: np.ndarray) -> tuple[float, float, float]:
-    stable = np.flatnonzero(rates < 1)
+    stable, edge = np.flatnonzero(rates < 1), _edge(steps, rates)
     if not stable.size:
-        return np.nan, np.nan, np.nan
+        return np.nan, np.nan, edge
     best = rates[stable].min()
     ties = steps[rates <= best + 30 * np.finfo(rates.dtype).eps ** 0.5 * (1 - best)]
-    # Past the edge the rate rises smoothly from 1, so follow it back there.
-    beyond, edge = slice(stable[-1] + 1, stable[-1] + 3), np.nan
-    if np.count_nonzero(rates[beyond] >= 1) == 2:
-        (a, b), (rate_a, rate_b) = steps[beyond], rates[beyond]
-        slope = (rate_b - rate_a) / (b - a)
-        edge = max(a - (rate_a - 1) / slope, steps[stable[-1]]) if slope > 0 else a
     return (ties[0] + ties[-1]) / 2, best, edge
+
+
+def _edge(steps: np.ndarray, rates: np.ndarray) -> float:
+    """Past the edge the rate rises smoothly from 1, so follow it back there.
+
+    Runs on either side of it may have no rate, since theirs had not settled.
+    """
+    inside = np.flatnonzero(rates < 1).max(initial=0)
+    beyond = inside + np.flatnonzero(rates[inside:] >= 1)[:2]
+    if len(beyond) < 2 or beyond[0] == 0:
+        return np.nan
+    (a, b), (rate_a, rate_b) = steps[beyond], rates[beyond]
+    slope = (rate_b - rate_a) / (b - a)
+    edge = a - (rate_a - 1) / slope if slope > 0 else a
+    return max(edge, steps[inside]) if rates[inside] < 1 or edge > steps[0] else np.nan
 
 
 def predicted_landmarks(
