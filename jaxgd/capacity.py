@@ -1,5 +1,6 @@
 """How much memory and how many cores there are, and the refusal of work that cannot fit."""
 
+import contextlib
 import functools
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -60,6 +61,14 @@ def require(needed: int, what: str, advice: str, device: Any = None) -> None:
 
 def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def on_cpu() -> contextlib.AbstractContextManager[Any]:
+    """Makes the CPU the default device, unless JAX has been told to leave it out."""
+    try:
+        return jax.default_device(jax.local_devices(backend="cpu")[0])
+    except RuntimeError:
+        return contextlib.nullcontext()
 
 
 @functools.cache

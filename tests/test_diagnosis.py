@@ -1,10 +1,12 @@
 import html
 import re
+from types import SimpleNamespace
 
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.sparse
 from numpy.testing import assert_allclose
 from scipy.special import expit
 from sklearn.datasets import load_breast_cancer
@@ -144,6 +146,46 @@ def test_a_large_problem_gets_bounds():
     report = jaxgd.diagnose(jaxgd.conditioned_quadratic(100, 3000), tol=0.1)
     assert (report.accuracy, report.eigenvalues) == ("bound", None)
     assert report.forecasts[0].predicted == np.ceil(np.log(0.1) / np.log(99 / 101))
+
+
+@pytest.mark.parametrize("l2", [0, 0.5])
+def test_far_more_columns_than_rows(l2):
+    X = np.random.default_rng(0).normal(size=(20, 3000))
+    report = jaxgd.diagnose(jaxgd.least_squares(X, Y[:20], l2))
+    eigenvalues = np.linalg.eigvalsh(X @ X.T / 20)
+    kappa = (eigenvalues[-1] + l2) / (l2 or eigenvalues[0])
+    assert_allclose(by_route(report, "kappa")["as given"], kappa, rtol=1e-3)
+    assert (report.rank, [*blamed(report)]) == ((None, []) if l2 else (20, ["rank"]))
+
+
+def test_a_large_matrix_that_is_badly_scaled():
+    # Pairs of unknowns with [[a², ab/2], [ab/2, b²]] have known eigenvalues, and rescaled κ = 3.
+    sizes = np.geomspace(1, 1e7, 2100)
+    a, b = sizes.reshape(2, -1)
+    A = scipy.sparse.diags_array([a * b / 2, sizes**2, a * b / 2], offsets=[-1050, 0, 1050])
+    greater = (a**2 + b**2 + np.hypot(a**2 - b**2, a * b)) / 2
+    report = jaxgd.diagnose(jaxgd.quadratic(A, np.ones(2100)))
+    assert_allclose(report.kappa, greater.max() / (0.75 * (a * b) ** 2 / greater).min(), rtol=1e-3)
+    assert {"x[0]", "x[2099]"} <= blamed(report)["scale"]
+    assert_allclose(by_route(report, "kappa")["Jacobi"], 3, rtol=1e-3)
+    assert "jacobi" in report.code
+
+
+@pytest.mark.parametrize("form", [np.asarray, scipy.sparse.diags_array])
+@pytest.mark.parametrize("size", [4, 2100])
+def test_a_positive_diagonal_is_not_singular(form, size):
+    diagonal = np.geomspace(1, 2e13, size)
+    report = jaxgd.diagnose(jaxgd.quadratic(form(diagonal), diagonal))
+    assert_allclose(report.kappa, 2e13, rtol=1e-3)
+    assert "scale" in blamed(report)
+
+
+def test_an_accelerator_is_not_given_a_long_run(monkeypatch):
+    problem = jaxgd.quadratic([1, 1e5], [1, 1])
+    gpu = SimpleNamespace(devices=[SimpleNamespace(platform="gpu")])
+    assert forecasts.affordable_steps(problem) > 10**6
+    monkeypatch.setattr(forecasts, "find_host", lambda _: gpu)
+    assert forecasts.affordable_steps(problem) <= 10**5
 
 
 def test_logistic(monkeypatch):

@@ -43,8 +43,9 @@ def diagnose(
     """Say why descent is slow on a problem, how long each method will take, and what to run.
 
     A problem that is not quadratic is solved first, since the curvature at its minimiser sets
-    the rate. Beyond 2,048 unknowns only the extreme eigenvalues are used. On minibatches
-    of least squares it also gives SGD's stable step and the batch size that is worth having.
+    the rate. Beyond 2,048 unknowns only the extreme eigenvalues are used, unless the data has
+    fewer rows than that. On minibatches of least squares it also gives SGD's stable step and
+    the batch size that is worth having.
 
     Args:
         problem: a problem, or a plain function if `x0` is given.
@@ -81,7 +82,9 @@ def _without_noise(
 
     eigenvalues, columns = found.eigenvalues, found.columns
     findings = [*filter(None, [found.obstacle]), *([] if columns is None else columns.findings())]
-    L = choices[0].L if choices else float(eigenvalues[-1])
+    findings += [] if found.extremes is None else found.extremes.findings
+    given = next((choice for choice in choices if choice.name == "as given"), None)
+    L = given.L if given else float(eigenvalues[-1])
     lacks_intercept = columns is not None and not columns.intercept
     return Diagnosis(
         model=model_name(problem),
@@ -94,7 +97,7 @@ def _without_noise(
         kappa_at_solution=None if quadratic or found.local is None else found.local.root.kappa(),
         kappa_with_intercept=columns.kappa_centred if columns and lacks_intercept else None,
         max_stable_step=2 / L if L > 0 else None,
-        best_step=2 / (L + choices[0].mu) if choices else None,
+        best_step=2 / (L + given.mu) if given else None,
         findings=(*findings, *_precision(flat, choices)),
         tol=tol,
         accuracy=accuracy,

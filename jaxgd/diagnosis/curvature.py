@@ -9,6 +9,7 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from jaxgd import checks, tracing
+from jaxgd.diagnosis.extremes import Extremes, extremes
 from jaxgd.diagnosis.findings import Columns, Finding
 from jaxgd.diagnosis.roots import Root, resolution
 from jaxgd.problems.base import MAX_EIGENBASIS_DIM, Problem
@@ -22,7 +23,6 @@ from jaxgd.problems.standardize import standardize
 from jaxgd.problems.vector import VectorProblem
 from jaxgd.solver.solve import solve
 from jaxgd.status import Status
-from jaxgd.theory.spectra import spectrum
 
 _MOST_DENSE_ENTRIES = 2**26
 _SAMPLE_ROWS, _SAMPLE_ROWS_PER_COLUMN = 50_000, 1000
@@ -40,8 +40,9 @@ class Curvature(NamedTuple):
     start: Root | None = None  # of the Hessian there, less any negative curvature; None if large
     local: LocalQuadratic | None = None  # None if no minimiser was found
     columns: Columns | None = None
-    basis: np.ndarray | None = None  # x = basis @ z, for standardized variables z
+    units: Units | None = None  # of the standardized variables
     obstacle: Finding | None = None  # why there is no local quadratic
+    extremes: Extremes | None = None  # all that is known of a large problem
 
 
 def in_one_vector(problem: Problem) -> Problem:
@@ -60,7 +61,8 @@ def in_one_vector(problem: Problem) -> Problem:
 def curvature(problem: Problem, names: Sequence[str], may_sample: bool) -> Curvature:
     """`problem` comes from `in_one_vector`."""
     if _is_large(problem):
-        return _of_large(problem)
+        ends = extremes(problem, names)
+        return Curvature(ends.eigenvalues, extremes=ends)
     if isinstance(problem, LeastSquares):
         return _of_least_squares(problem, names)
     if isinstance(problem, Logistic):
@@ -69,20 +71,19 @@ def curvature(problem: Problem, names: Sequence[str], may_sample: bool) -> Curva
 
 
 def _is_large(problem: Problem) -> bool:
-    if isinstance(problem, VectorProblem) and not isinstance(problem.matrix, Dense):
-        rows, dim = problem.matrix.shape
-        return dim > MAX_EIGENBASIS_DIM or rows * dim > _MOST_DENSE_ENTRIES
-    return problem.x0.size > MAX_EIGENBASIS_DIM
+    """Whether a decomposition would take too long. That of wide data is as small as its rows."""
+    if not isinstance(problem, VectorProblem):
+        return problem.x0.size > MAX_EIGENBASIS_DIM
+    rows, dim = problem.matrix.shape
+    is_thin = isinstance(problem, LeastSquares) and not _is_penalised(problem)
+    side = min(rows, dim) if is_thin else dim
+    is_held = isinstance(problem.matrix, Dense) and dim <= MAX_EIGENBASIS_DIM
+    too_long = rows * dim > _MOST_DENSE_ENTRIES or (dim > side and rows * dim * side > 2**34)
+    return side > MAX_EIGENBASIS_DIM or (too_long and not is_held)
 
 
-def _of_large(problem: Problem) -> Curvature:
-    ends = spectrum(problem)
-    least = min(float(ends.min), 0) if ends.kappa == np.inf else float(ends.min)
-    found = Curvature(np.array([least, ends.max], float))
-    if ends.converged:
-        return found
-    message = "The extreme eigenvalues have not settled, so κ may be greater than shown."
-    return found._replace(obstacle=Finding("unsolved", (), message))
+def _is_penalised(problem: LeastSquares | Logistic) -> bool:
+    return problem.ridge is not None and bool(np.any(np.asarray(problem.ridge)))
 
 
 @tracing.jit
@@ -97,11 +98,8 @@ def standardized(problem: Any) -> tuple[Problem, Units]:
     return in_one_vector(standard), standard.units
 
 
-def _basis(units: Units) -> np.ndarray:
-    scales, means = (np.asarray(part, float) for part in units)
-    basis = np.diag(1 / scales)
-    basis[-1] -= means / scales
-    return basis
+def _standard_units(problem: Any) -> Units:
+    return jax.tree.map(lambda part: np.asarray(part, float), standardized(problem)[1])
 
 
 def _columns(data: LeastSquares, names: Sequence[str]) -> Columns:
@@ -121,9 +119,10 @@ def _columns(data: LeastSquares, names: Sequence[str]) -> Columns:
     return Columns(Root.of(matrix, noise), names, noise, ones, data.intercept)
 
 
-def _penalised(matrix: Any, problem: LeastSquares | Logistic) -> Root:
-    ridge = np.zeros(problem.x0.size) if problem.ridge is None else np.asarray(problem.ridge, float)
-    stacked = np.vstack([np.asarray(matrix, float), np.diag(np.sqrt(ridge))])
+def _penalised(root: Root, problem: LeastSquares | Logistic) -> Root:
+    if not _is_penalised(problem):
+        return root
+    stacked = np.vstack([root.matrix, np.diag(np.sqrt(np.asarray(problem.ridge, float)))])
     return Root.of(stacked, resolution(problem.x0.dtype))
 
 
@@ -139,19 +138,19 @@ def _with_negative_curvature(hessian: Any) -> Curvature:
 
 
 def _of_least_squares(problem: LeastSquares, names: Sequence[str]) -> Curvature:
-    columns, root = _columns(problem, names), _penalised(problem.matrix.dense(), problem)
-    target = np.pad(np.asarray(problem.target, float), (0, problem.x0.size))
+    columns = _columns(problem, names)
+    root, target = _penalised(columns.root, problem), np.asarray(problem.target, float)
+    target = np.pad(target, (0, len(root.matrix) - len(target)))
     local = LocalQuadratic(root, root.matrix @ np.asarray(problem.x0, float) - target)
-    return _at_start(root)._replace(
-        local=local, columns=columns, basis=_basis(standardized(problem)[1])
-    )
+    return _at_start(root)._replace(local=local, columns=columns, units=_standard_units(problem))
 
 
 def _of_logistic(problem: Logistic, names: Sequence[str], may_sample: bool) -> Curvature:
     """At zero, where it is greatest, the Hessian is a quarter of that of least squares."""
     X, signs = np.asarray(problem.matrix.dense()), np.asarray(problem.signs)
     data = dataclasses.replace(least_squares(X, signs), intercept=problem.intercept, centred=None)
-    columns, root = _columns(data, names), _penalised(np.asarray(data.matrix.dense()) / 2, problem)
+    columns = _columns(data, names)
+    root = _penalised(Root(columns.root.matrix / 2, columns.root.rank), problem)
     local, obstacle = None, None
     count = max(_SAMPLE_ROWS, _SAMPLE_ROWS_PER_COLUMN * X.shape[1])
     if may_sample and len(X) > 2 * count:
@@ -165,18 +164,17 @@ def _of_logistic(problem: Logistic, names: Sequence[str], may_sample: bool) -> C
     # A sample of full rank that no plane separates shows that none separates the whole.
     if local is None or local.root.rank < root.rank:
         local, obstacle = _near_logistic_minimum(problem, root.rank)
-    basis = _basis(standardized(data)[1])
-    return _at_start(root)._replace(local=local, columns=columns, basis=basis, obstacle=obstacle)
+    units = _standard_units(data)
+    return _at_start(root)._replace(local=local, columns=columns, units=units, obstacle=obstacle)
 
 
 def _near_logistic_minimum(
     problem: Logistic, rank: int
 ) -> tuple[LocalQuadratic | None, Finding | None]:
     """Found in standardized variables, where the Hessian keeps its digits."""
-    standard, units = standardized(problem)
-    local, obstacle = _solved(standard)
+    local, obstacle = _solved(standardized(problem)[0])
     if local is not None:
-        matrix = local.root.matrix @ np.linalg.inv(_basis(units))
+        matrix = local.root.out_of_units(_standard_units(problem)).matrix
         local = local._replace(root=Root(matrix, min(local.root.rank, rank)))
     return local, obstacle
 
@@ -204,7 +202,7 @@ def _near_quadratic_minimum(
         return None, Finding("indefinite", (), message)
     sizes = np.linalg.norm(root.matrix, axis=0)
     grad = grad / np.where(sizes > 0, sizes, 1)
-    left, values, right = root.with_unit_columns().decomposed()
+    left, values, right = root.with_unit_columns.decomposed()
     if np.linalg.norm(grad - right.T @ (right @ grad)) > noise**0.5 * np.linalg.norm(grad):
         message = "The loss slopes along a direction with no curvature, so there is no minimum."
         return None, Finding("unbounded", (), message)

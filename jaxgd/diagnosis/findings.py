@@ -4,9 +4,10 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from scipy.linalg import svdvals
 from scipy.sparse.csgraph import connected_components
 
-from jaxgd.diagnosis.roots import Root, unit_columns
+from jaxgd.diagnosis.roots import Root, condition_number, rank_of, unit_columns
 from jaxgd.diagnosis.wording import listed, ratio
 
 _UNEVEN = 3  # the ratio of two columns' sizes from which it is worth a mention
@@ -29,6 +30,33 @@ class Finding(NamedTuple):
     message: str
 
 
+def too_few_rows(rows: int, unknowns: int) -> Finding:
+    message = (
+        f"There are {unknowns:,} unknowns and only {rows:,} rows, so many coefficients fit equally "
+        "well. Descent finds those nearest its start; an l2 penalty would choose for you."
+    )
+    return Finding("rank", (), message)
+
+
+def uneven_scales(
+    names: Sequence[str], sizes: np.ndarray, kappa: float, kappa_rescaled: float
+) -> Iterator[Finding]:
+    """Nothing unless the columns' `sizes` differ, and evening them out lowers κ."""
+    order = np.argsort(-sizes, kind="stable")[: np.count_nonzero(sizes)]
+    named, sizes = np.array(names, object)[order], sizes[order]
+    if sizes[0] < _UNEVEN * sizes[-1] or kappa < _WORTHWHILE * kappa_rescaled:
+        return
+    middle = np.median(np.log(sizes))
+    large, small = (sign * (np.log(sizes) - middle) > np.log(_UNEVEN) for sign in (1, -1))
+    large[0] = small[-1] = True
+    yield Finding(
+        "scale",
+        tuple(named[large | small]),
+        f"Sizes differ {ratio(sizes[0] / sizes[-1])}-fold. Large: {listed([*named[large]])}. "
+        f"Small: {listed([*named[small][::-1]])}. Rescaling gives κ = {ratio(kappa_rescaled)}.",
+    )
+
+
 class Columns:
     """The columns of a regression's data, or of the root of any other problem's Hessian.
 
@@ -49,16 +77,22 @@ class Columns:
         varying = root.matrix if ones is None else root.matrix - np.outer(ones, self.means)
         self.spreads = np.linalg.norm(varying, axis=0)
         self.constant = self.spreads <= noise * self.sizes
-        varying = unit_columns(np.where(self.constant, 0, varying))
-        self.kappa_rescaled = root.with_unit_columns().kappa()
-        self.centred, self.kappa_centred = root._replace(matrix=varying), None
+        self.kappa_rescaled = root.with_unit_columns.kappa()
+        self.centred, self.kappa_centred = root.with_unit_columns, None
         if ones is not None:
             # The rank is judged before centring, which magnifies the rounding.
-            rank = Root.of(np.column_stack([root.matrix, ones]), noise).rank
-            self.centred = Root(varying, rank - 1)
-            self.kappa_centred = Root(np.column_stack([varying, ones]), rank).kappa()
+            rank = root.rank
+            if not intercept:
+                rank = rank_of(svdvals(unit_columns(np.column_stack([root.matrix, ones]))), noise)
+            self.centred = Root(unit_columns(np.where(self.constant, 0, varying)), rank - 1)
+            # The centred columns are orthogonal to `ones`, which adds an eigenvalue of 1.
+            spectrum = np.append(self.centred.decomposed()[1] ** 2, 1)
+            self.kappa_centred = condition_number(np.sort(spectrum))
 
     def findings(self) -> list[Finding]:
+        rows, count = self.root.matrix.shape
+        if rows < count:  # every column is then a combination of the others
+            return [too_few_rows(rows, count), *self._constant(), *self._scale()]
         causes = (self._constant, self._dependent, self._scale, self._offset, self._collinear)
         return [finding for cause in causes for finding in cause()]
 
@@ -79,7 +113,7 @@ class Columns:
     def _dependent(self) -> Iterator[Finding]:
         if self.root.rank == len(self.names):
             return
-        spanned = self.root.with_unit_columns().decomposed()[2]
+        spanned = self.root.with_unit_columns.decomposed()[2]
         onto_flat = np.eye(len(self.names)) - spanned.T @ spanned
         count, groups = connected_components(abs(onto_flat) > 1e-9)
         for group in (groups == index for index in range(count)):
@@ -93,21 +127,7 @@ class Columns:
                 )
 
     def _scale(self) -> Iterator[Finding]:
-        order = np.argsort(-self.sizes, kind="stable")[: np.count_nonzero(self.sizes)]
-        sizes, kappa = self.sizes[order], self.root.kappa()
-        if sizes[0] < _UNEVEN * sizes[-1] or kappa < _WORTHWHILE * self.kappa_rescaled:
-            return
-        middle = np.median(np.log(sizes))
-        large, small = (sign * (np.log(sizes) - middle) > np.log(_UNEVEN) for sign in (1, -1))
-        large[0] = small[-1] = True
-        yield Finding(
-            "scale",
-            tuple(self.names[order[large | small]]),
-            f"Sizes differ {ratio(sizes[0] / sizes[-1])}-fold. "
-            f"Large: {listed([*self.names[order[large]]])}. "
-            f"Small: {listed([*self.names[order[small]][::-1]])}. "
-            f"Rescaling gives κ = {ratio(self.kappa_rescaled)}.",
-        )
+        return uneven_scales([*self.names], self.sizes, self.root.kappa(), self.kappa_rescaled)
 
     def _offset(self) -> Iterator[Finding]:
         if self.kappa_centred is None or self.kappa_rescaled < _WORTHWHILE * self.kappa_centred:

@@ -1,6 +1,6 @@
 """How many steps each method will take in each set of variables, and the run that confirms it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import jax
@@ -8,8 +8,10 @@ import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
-from jaxgd import trees
+from jaxgd import capacity, trees
 from jaxgd.diagnosis.curvature import Curvature, standardized
+from jaxgd.diagnosis.extremes import entries
+from jaxgd.diagnosis.roots import Root
 from jaxgd.diagnosis.wording import rounded
 from jaxgd.methods.gradient import gd
 from jaxgd.methods.modifiers import preconditioned
@@ -18,6 +20,7 @@ from jaxgd.problems.base import Problem
 from jaxgd.solver.options import DEFAULT_MAX_STEPS
 from jaxgd.solver.solve import solve
 from jaxgd.status import Status
+from jaxgd.sweeps.hosts import find_host
 from jaxgd.theory import forecast_steps, predict_rate, tuned
 
 
@@ -39,26 +42,40 @@ class Reparametrisation(NamedTuple):
 def reparametrisations(found: Curvature, unknowns: int) -> Iterator[Reparametrisation]:
     """As given first. There are none without a minimum to go to."""
     ones, start, local = np.ones(unknowns), found.start, found.local
-    if start is None and found.obstacle is None and found.eigenvalues[0] > 0:
-        yield Reparametrisation("as given", ones, found.eigenvalues, float(found.eigenvalues[-1]))
+    if (ends := found.extremes) is not None:
+        if ends.settled and ends.eigenvalues[0] > 0:
+            yield Reparametrisation("as given", ones, ends.eigenvalues, float(ends.eigenvalues[-1]))
+        if ends.sizes is not None and ends.rescaled is not None and ends.rescaled[0] > 0:
+            yield Reparametrisation(
+                "Jacobi", 1 / ends.sizes, ends.rescaled, float(ends.rescaled[-1])
+            )
     if start is None or local is None or not local.root.rank:
         return
 
-    def variables(name: Any, scales: np.ndarray, basis: np.ndarray) -> Reparametrisation:
-        left, values, right = local.root.in_basis(basis).decomposed()
-        errors = local.residual @ left / values
-        L = float(max(values[0] ** 2, start.in_basis(basis).eigenvalues()[-1]))
+    def variables(
+        name: Any, scales: np.ndarray, change: Callable[[Root], Root]
+    ) -> Reparametrisation:
+        left, values, right = change(local.root).decomposed()
+        errors, L = local.residual @ left / values, float(values[0] ** 2)
+        if start is not local.root:
+            L = max(L, float(change(start).eigenvalues()[-1]))
         return Reparametrisation(
             name, scales, values[::-1] ** 2, L, errors[::-1], scales * (errors @ right)
         )
 
-    yield variables("as given", ones, np.diag(ones))
-    if found.basis is not None:
-        yield variables("standardized", ones, found.basis)
+    yield variables("as given", ones, lambda root: root)
+    if (units := found.units) is not None:
+        yield variables("standardized", ones, lambda root: root.in_units(units))
     if found.eigenvalues[0] >= 0 and start.rank:  # else the diagonal at the start is no guide
         sizes = np.linalg.norm(start.matrix, axis=0)
         scales = 1 / np.where(sizes > 0, sizes, sizes.max())
-        yield variables("Jacobi", scales, np.diag(scales))
+
+        def rescaled(root: Root) -> Root:
+            return (
+                root.with_unit_columns if root is start else Root(root.matrix * scales, root.rank)
+            )
+
+        yield variables("Jacobi", scales, rescaled)
 
 
 Accuracy: TypeAlias = Literal["exact", "bound", "estimate"]
@@ -70,6 +87,7 @@ _FOR_QUADRATICS: dict[str, tuple[Any, dict[str, Any]]] = {
 }
 # Tuned heavy ball and Chebyshev may cycle on any other function.
 _FOR_OTHERS = {"gd": (gd, {}), "nesterov": (nesterov, {"textbook": True})}
+_STEPS_OFF_CPU = 50_000  # an accelerator takes tens of microseconds over even the least step
 _SLACK = 0.02  # what rounding may do to a long run
 
 
@@ -98,8 +116,8 @@ class Forecast(NamedTuple):
 
 def affordable_steps(problem: Problem) -> int:
     """About as many as take a few seconds."""
-    entries = sum(np.size(leaf) for leaf in jax.tree.leaves(problem))
-    return max(200, 2 * 10**9 // max(entries, 1000))
+    steps = max(200, 2 * 10**9 // max(entries(problem), 1000))
+    return steps if find_host(None).devices[0].platform == "cpu" else min(steps, _STEPS_OFF_CPU)
 
 
 def forecasts(
@@ -112,9 +130,12 @@ def forecasts(
     methods = _FOR_OTHERS if accuracy == "estimate" else _FOR_QUADRATICS
     for name, (constructor, options) in methods.items():
         method = tuned(constructor, variables.mu, variables.L, **options)
-        with jax.enable_x64(True):
+        # A forecast may walk through a million steps, and a GPU would launch a kernel for each.
+        with jax.enable_x64(True), capacity.on_cpu():
             predicted = float(
-                forecast_steps(method, variables.eigenvalues, tol, variables.modal_errors)
+                forecast_steps(
+                    jax.device_get(method), variables.eigenvalues, tol, variables.modal_errors
+                )
             )
         code = _code(variables, name, options, float(predict_rate(method, variables.eigenvalues)))
         measured = agrees = None

@@ -4,9 +4,12 @@ Forming H would square the condition number of the data and lose the small eigen
 are the ones that a diagnosis is about.
 """
 
-from typing import Any, NamedTuple, Self
+from functools import cached_property
+from typing import Any, Self
 
 import numpy as np
+
+from jaxgd.problems.matrices import Units
 
 
 def resolution(dtype: Any) -> float:
@@ -19,15 +22,23 @@ def unit_columns(matrix: np.ndarray) -> np.ndarray:
     return matrix / np.where(sizes > 0, sizes, 1)
 
 
-class Root(NamedTuple):
-    matrix: np.ndarray
-    rank: int
+def rank_of(values: np.ndarray, noise: float) -> int:
+    """From decreasing singular values."""
+    return int(np.sum(values > noise * values[0]))
+
+
+class Root:
+    """Its decompositions are most of the work of a diagnosis, so each is made once."""
+
+    def __init__(self, matrix: np.ndarray, rank: int) -> None:
+        self.matrix, self.rank = matrix, rank
 
     @classmethod
     def of(cls, matrix: np.ndarray, noise: float) -> Self:
         """The rank is that of unit columns, so that their units cannot pass for dependence."""
-        values = np.linalg.svd(unit_columns(matrix), compute_uv=False)
-        return cls(matrix, int(np.sum(values > noise * values[0])))
+        root = cls(matrix, min(matrix.shape))
+        root.rank = root.with_unit_columns.rank = rank_of(root.with_unit_columns._svd[1], noise)
+        return root
 
     @classmethod
     def of_hessian(cls, hessian: Any) -> Self | None:
@@ -40,25 +51,40 @@ class Root(NamedTuple):
         curved = abs(values) > noise * values[-1]
         if np.any(values[curved] < 0):
             return None
-        return cls(np.sqrt(values * curved)[:, None] * vectors.T * sizes, int(curved.sum()))
+        values, right = np.sqrt(abs(values) * curved)[::-1], vectors.T[::-1] * (sizes > 0)
+        unit = Root(values[:, None] * right, int(curved.sum()))
+        root = cls(unit.matrix * sizes, unit.rank)
+        unit._svd, root.with_unit_columns = (np.eye(len(values)), values, right), unit
+        return root
 
-    def in_basis(self, basis: np.ndarray) -> Self:
-        """For the variables z, where x = basis @ z."""
-        return self._replace(matrix=self.matrix @ basis)
+    def in_units(self, units: Units) -> "Root":
+        """For the variables z, where x = units.original(z)."""
+        scales, means = units
+        return Root((self.matrix - np.outer(self.matrix[:, -1], means)) / scales, self.rank)
 
-    def with_unit_columns(self) -> Self:
-        return self._replace(matrix=unit_columns(self.matrix))
+    def out_of_units(self, units: Units) -> "Root":
+        """The inverse of `in_units`."""
+        scaled = self.matrix * units.scales
+        return Root(scaled + np.outer(scaled[:, -1], units.means), self.rank)
+
+    @cached_property
+    def with_unit_columns(self) -> "Root":
+        return Root(unit_columns(self.matrix), self.rank)
+
+    @cached_property
+    def _svd(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        return np.linalg.svd(self.matrix, full_matrices=False)
 
     def decomposed(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The singular value decomposition, less the flat directions."""
-        left, values, right = np.linalg.svd(self.matrix, full_matrices=False)
+        left, values, right = self._svd
         kept = slice(min(self.rank, np.count_nonzero(values)))
         return left[:, kept], values[kept], right[kept]
 
     def eigenvalues(self) -> np.ndarray:
         """Of H, in increasing order."""
-        values = np.linalg.svd(self.matrix, compute_uv=False)[: self.rank]
-        return np.append(np.zeros(self.matrix.shape[1] - self.rank), values[::-1] ** 2)
+        values = self._svd[1][: self.rank]
+        return np.append(np.zeros(self.matrix.shape[1] - len(values)), values[::-1] ** 2)
 
     def kappa(self) -> float:
         """Over the directions that are not flat, since descent never moves along the others."""
