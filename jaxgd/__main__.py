@@ -2,4 +2,5 @@ import sys
 
 from jaxgd.cli.main import script
 
-sys.exit(script())
+if __name__ == "__main__":
+    sys.exit(script())

@@ -5,6 +5,7 @@ import inspect
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -18,7 +19,7 @@ from jaxgd.cli.arguments import EXAMPLES, make_parser
 from jaxgd.cli.main import main
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 REFERENCE_TABLE = "california_housing.csv"
 
@@ -84,18 +85,24 @@ def test_the_examples_in_help_are_understood(line):
     assert make_parser().parse_args(line.split()[1:]).command == line.split()[1]
 
 
-def public_names(module):
-    own = [n for n, v in vars(module).items() if getattr(v, "__module__", "") == module.__name__]
-    return [name for name in getattr(module, "__all__", own) if not name.startswith("_")]
+def test_every_page_is_in_the_navigation():
+    listed = re.findall(r'"([\w-]+\.md)"', (ROOT / "zensical.toml").read_text("utf-8"))
+    assert sorted(listed) == sorted(page.name for page in ROOT.glob("docs/*.md"))
 
 
 @pytest.mark.slow
-def test_the_reference_describes_every_public_name(tmp_path):
-    subprocess.run([sys.executable, ROOT / "docs/build_api.py", tmp_path], check=True, cwd=ROOT)
+def test_the_site_has_no_broken_link_and_describes_every_public_name(tmp_path):
+    shutil.copytree(ROOT / "docs", tmp_path / "docs")
+    shutil.copy(ROOT / "zensical.toml", tmp_path)
+    command = [sys.executable, "-m", "zensical", "build", "--strict"]
+    subprocess.run(command, check=True, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(ROOT)})
+    page, index = (
+        (tmp_path / "build/site" / name).read_text("utf-8") for name in ("api.html", "search.json")
+    )
     exported = [getattr(jaxgd, name) for name in jaxgd.__all__]
     for module in (jaxgd, *filter(inspect.ismodule, exported)):
-        page = (tmp_path / f"{module.__name__.replace('.', '/')}.html").read_text("utf-8")
-        sections = dict(re.findall(r'<section id="(\w+)">(.*?)</section>', page, re.DOTALL))
-        for name in jaxgd.__all__ if module is jaxgd else public_names(module):
-            if not inspect.ismodule(getattr(module, name)):
-                assert 'class="docstring"' in sections[name], f"{module.__name__}.{name}"
+        for name in module.__all__:
+            path = f"{module.__name__}.{name}"
+            assert getattr(module, name).__doc__, path
+            assert f'id="{path}"' in page
+            assert f"api.html#{path}" in index

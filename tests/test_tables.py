@@ -180,6 +180,7 @@ def test_binary_tables(tmp_path, ending, package):
 
 
 def test_libsvm(tmp_path, monkeypatch, capsys):
+    pytest.importorskip("sklearn")
     table = load(tmp_path, "+1 1:0.5 3:2 \n-1 2:1e-3\n", name="data")
     assert table.X.toarray().tolist() == [[0.5, 0, 2], [0, 1e-3, 0]]
     assert (table.y.tolist(), table.features[0]) == ([1, -1], "feature 1")

@@ -32,14 +32,11 @@ def read_matrix_market(content: bytes) -> System:
         raise ValueError(f"the matrix is {'complex' if count else 'empty'}; a real one is needed")
     A = scipy.io.mmread(io.BytesIO(content), spmatrix=False)
     # SciPy reads as much of a line as makes sense and drops the rest, so NumPy checks them all.
-    lines = io.BytesIO(_ABOVE_ENTRIES.sub(b"", content, 1))
-    mismatch = f"the entries are not what the first line says, {layout} and {field}"
-    try:
-        entries = np.loadtxt(lines, float if field in ("real", "double") else int, "%", ndmin=2)
-    except ValueError as error:
-        raise ValueError(f"{mismatch}: {error}") from None
-    if entries.shape[1] != 2 * (layout == "coordinate") + (field != "pattern"):
-        raise ValueError(mismatch)
+    lines = _ABOVE_ENTRIES.sub(b"", content, 1)
+    entries = np.loadtxt(io.BytesIO(lines), comments="%", ndmin=2)
+    width = 2 * (layout == "coordinate") + (field != "pattern")
+    if entries.shape[1] != width or ("integer" in field and re.search(b"[.eE]", lines)):
+        raise ValueError(f"the entries are not what the first line says, {layout} and {field}")
     if layout == "coordinate" and symmetry != "general":
         below = entries[:, 0] - entries[:, 1]
         if below.min() < 0 < below.max() and A.tocsr().nnz < A.nnz:
