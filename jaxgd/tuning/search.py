@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -24,13 +24,14 @@ from jaxgd.sweeps.dataset import MEASURED, Piece, as_piece
 from jaxgd.theory.measurement import WINDOW
 from jaxgd.theory.spectra import Spectrum, spectrum
 from jaxgd.tuning.search_space import SearchSpace
-from jaxgd.tuning.selection import scores
+from jaxgd.tuning.selection import scores, worst_allowed
 
 COUNTS = ("function_evaluations", "gradient_evaluations")
 _DEFAULT_TOL = 1e-6
 _FIRST_BUDGET = 50
 _RESOLUTION = 0.004  # the final spacing of step sizes, relative
 _MOST_SLIDES = 6
+_PATIENCE = 2  # for trials that are made one at a time, over both step size and momentum
 _HESSIAN_PRODUCT = 2  # gradients
 _FEW_UNKNOWNS = 32  # their Hessian is decomposed sooner than Lanczos's method is compiled
 
@@ -179,16 +180,39 @@ class _Solves(_Sweeps):
         self._ended: dict[tuple[float, float], Piece] = {}  # a larger budget would change nothing
 
     def _sweep(self, shares: Any, frictions: Any, budget: Any, **_: Any) -> xr.Dataset:
-        settings = (self.settings(shares, friction) for friction in frictions)
-        rows = [
-            self._trial(step, momentum, budget) for steps, momentum in settings for step in steps
-        ]
-        names = {"end/status", "end/value", f"end/{self._metric.replace('/', '.')}"} & set(rows[0])
-        columns = {
-            name.removeprefix("end/"): np.reshape([row[name] for row in rows], (-1, len(shares))).T
-            for name in names
-        }
-        return xr.Dataset({name: (("share", "friction"), v) for name, v in columns.items()})
+        names = dict.fromkeys(["status", "value", self._metric.replace("/", ".")])
+        found = {name: np.full((len(shares), len(frictions)), np.nan) for name in names}
+        patience = _PATIENCE if len(frictions) > 1 else len(shares)
+        for column, friction in enumerate(frictions):
+            for place, row in self._outwards(*self.settings(shares, friction), budget, patience):
+                for name in names:
+                    found[name][place, column] = row[f"end/{name}"].item()
+        return xr.Dataset({name: (("share", "friction"), v) for name, v in found.items()})
+
+    def _outwards(
+        self, steps: Any, momentum: float, budget: int | None, patience: int
+    ) -> Iterator[tuple[int, Piece]]:
+        """Trials down and then up from the middle step, until `patience` in a row are no better."""
+        middle, least = len(steps) // 2, (np.inf, np.inf)
+        for places in range(middle - 1, -1, -1), range(middle, len(steps)):
+            misses = 0
+            for place in places:
+                yield place, (row := self._trial(steps[place], momentum, budget))
+                cost = self._rank(row)
+                is_descending_from_failure = place < middle and np.isinf(least[1])
+                misses = 0 if cost < least or is_descending_from_failure else misses + 1
+                least = min(cost, least)
+                if misses == patience:
+                    break
+
+    def _rank(self, row: Piece) -> tuple[float, float]:
+        """The cost of a trial, and for those that do not qualify, the value that they reached."""
+        name, status = self._metric.replace("/", "."), row["end/status"].item()
+        if (score := row.get(f"end/{name}")) is None or score.size != 1:
+            raise ValueError(f"metric: a run has no single number {name!r}")
+        cost = self._sign * score.item() if status <= worst_allowed(name) else np.inf
+        value = row["end/value"].item() if status <= Status.STALLED else np.inf
+        return (np.inf if np.isnan(cost) else cost), value
 
     def _trial(self, step: float, momentum: float, budget: int | None) -> Piece:
         if (key := (float(step), float(momentum))) in self._ended:

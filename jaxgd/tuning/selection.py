@@ -17,6 +17,11 @@ _WORST_ALLOWED: dict[Hashable, Status] = {
 }
 
 
+def worst_allowed(metric: Hashable) -> Status:
+    """The worst status with which a run is still ranked by this metric."""
+    return _WORST_ALLOWED.get(metric, Status.STALLED)
+
+
 def default_metric(runs: xr.Dataset) -> str:
     return "value" if "fixed_steps" in runs.attrs else "steps"
 
@@ -32,8 +37,7 @@ def scores(runs: xr.Dataset, metric: str | xr.DataArray) -> xr.DataArray:
         metric = runs[metric]
     if extra := [dim for dim in metric.dims if dim not in status.dims]:
         raise ValueError(f"metric must be one number a run, but it varies along {extra[0]!r}")
-    worst = _WORST_ALLOWED.get(metric.name, Status.STALLED)
-    return metric.where((status <= worst) & np.isfinite(metric))
+    return metric.where((status <= worst_allowed(metric.name)) & np.isfinite(metric))
 
 
 def best(
