@@ -183,6 +183,10 @@ def test_an_edge_without_a_closed_form_is_read_from_the_predicted_rates(ax):
     edge = plot.phase_diagram(runs, ax).lines[0]
     assert edge.get_label() == "predicted edge of stability"
     assert_allclose(edge.get_xdata()[::3], [0.2, 0.4])
+    exact = runs.assign(max_stable_step=("batch_size", [0.25, 40]))  # the second is in other units
+    assert_allclose(
+        plot.phase_diagram(exact, Figure().subplots()).lines[0].get_xdata()[::3], [0.25, 0.4]
+    )
 
 
 def test_the_certified_region_of_gradient_descent(kappa_map, ax):
@@ -217,10 +221,9 @@ def test_one_cell_against_its_evaluations(ax):
     with pytest.raises(ValueError, match="needs a history of"):
         plot.curves(cell, ax, against="evaluations")
     cell["history_gradient_evaluations"] = "iteration", [1, 20, 45]
-    assert plot.curves(cell, ax, against="evaluations").lines[0].get_xdata()[-2:].tolist() == [
-        45,
-        50,
-    ]
+    assert_allclose(
+        plot.curves(cell, ax, against="evaluations").lines[0].get_xdata()[-2:], [45, 50]
+    )
 
 
 def test_many_curves_are_coloured_by_a_setting(ax):
@@ -275,3 +278,26 @@ def test_a_density_integrates_to_one(ax):
 def test_bad_arguments(draw, options, message, ax):
     with pytest.raises(ValueError, match=message):
         draw(table(depth=[0, 1], width=[0, 1], learning_rate=RATES), ax, **options)
+
+
+def test_shared_axes_keep_every_picture_in_view():
+    left, right = Figure().subplots(1, 2, sharey=True)
+    runs = table(width=[0, 100], learning_rate=RATES)
+    plot.sensitivity(runs.sel(width=0), left)
+    right.axvline(0.1, label="the user's own")
+    plot.sensitivity(runs.sel(width=100), right)
+    assert left.get_ylim()[0] < 1 and 105 < left.get_ylim()[1] < 110
+    assert legend(right) == ["measured", "the user's own"]
+
+
+def test_the_noise_floor_and_the_step_that_ends_lowest(ax):
+    runs = table(batch_size=[1, 4], learning_rate=RATES, seed=[0, 1]).assign(optimal_value=1)
+    runs["predicted_rate"] = 1 - runs.learning_rate / 2 + 0 * runs.batch_size
+    runs["noise_floor"] = 2 * runs.learning_rate / runs.batch_size
+    runs["predicted_gap"] = runs.noise_floor + 1e-3 / runs.learning_rate
+    best, *floors = plot.phase_diagram(runs, ax).lines
+    assert_allclose(best.get_xdata()[::3], [0.01, 0.1])
+    assert [text.get_text() for text in ax.texts] == [" 0.001", " 0.01", " 0.1", " 1"]
+    assert_allclose(floors[2].get_xdata()[::3], [0.05, 0.2])
+    curve = plot.phase_diagram(runs.sel(batch_size=1), Figure().subplots()).lines[-1]
+    assert_allclose(curve.get_ydata(), 1 + 2 * np.array(RATES))

@@ -154,6 +154,11 @@ def setting_axis(ax: Axes, side: str, setting: xr.DataArray) -> np.ndarray:
     return edges
 
 
+def is_wide(positive: np.ndarray) -> bool:
+    """Whether these values of a metric call for a log scale."""
+    return bool(positive.size and positive.max() >= _WIDE * positive.min())
+
+
 def metric_scale(values: Any, *, whole: bool = False) -> Normalize:
     """The range in which to show a metric. Unless `whole`, it leaves out values far above the rest.
 
@@ -172,12 +177,23 @@ def metric_scale(values: Any, *, whole: bool = False) -> Normalize:
     if not is_log:
         return Normalize(kept.min(), kept.max())
     least, most = positive.min(), positive[np.log(positive) <= kept.max()].max()
-    return LogNorm(least, most) if most >= _WIDE * least else Normalize(values.min(), most)
+    return LogNorm(least, most) if is_wide(np.r_[least, most]) else Normalize(values.min(), most)
 
 
 def metric_axis(ax: Axes, name: Any, scale: Any, headroom: float = 0.05) -> None:
-    """Gives the vertical axis to a metric, in the range of `metric_scale`."""
-    ax.set_yscale("log" if isinstance(scale, LogNorm) else "linear")
+    """Gives the vertical axis to a metric, in the range of `metric_scale`.
+
+    An axis that is shared with another picture keeps that one's range in view too.
+    """
+    is_log, (low, high) = isinstance(scale, LogNorm), (scale.vmin, scale.vmax)
+    others = (other for other in ax.get_shared_y_axes().get_siblings(ax) if other is not ax)
+    ends = list(ax.get_ylim()) if any(other.has_data() for other in others) else []
+    if ends:
+        is_log = (is_log or ax.get_yscale() == "log") and min(low, *ends) > 0
+    if high > low:
+        shown = (LogNorm if is_log else Normalize)(low, high)
+        ends += [float(shown.inverse(-0.05)), float(shown.inverse(1 + headroom))]
+    ax.set_yscale("log" if is_log else "linear")
     ax.set_ylabel(label(name or "metric"), parse_math=False)
-    if scale.vmax > scale.vmin:
-        ax.set_ylim(scale.inverse(-0.05), scale.inverse(1 + headroom))
+    if ends:
+        ax.set_ylim(min(ends), max(ends))

@@ -19,6 +19,7 @@ from jaxgd.tuning.selection import default_metric, scores, settings_on
 
 _CLOCKS = {"steps": "step", "evaluations": "gradient evaluations", "data": "rows of data seen"}
 _MOST_CURVES = 2000
+_MOST_LISTED_NUMBERS = 5  # more values of a setting get a colour bar
 _BLOWN_UP = Status.DIVERGED, Status.NON_FINITE
 _GRADIENT = ListedColormap(colormaps["viridis"](np.linspace(0, 0.9, 256)))  # yellow is too faint
 
@@ -41,7 +42,7 @@ def curves(
         ax: new axes by default.
         metric: by default "value", or else the first that was recorded.
         against: "evaluations" counts gradients, and "data" the rows in the minibatches.
-        by: the setting that gives the colour. By default each of up to nine curves has its own,
+        by: the setting that gives the colour. By default each of a few curves has its own,
             and more are coloured by their step size.
 
     >>> import jaxgd
@@ -144,7 +145,9 @@ def _looks(
 ) -> tuple[list[dict[str, Any]], list[Artist], list[Axes]]:
     """Each curve's colour, the entries for the legend, and any colour bar."""
     shown = [name for name in axes if runs.sizes[name] > 1]
-    if by is None and np.prod([runs.sizes[name] for name in axes]) <= len(style.COLOURS):
+    is_ordered = len(shown) == 1 and grids.is_plain(runs, shown[0])
+    most = _MOST_LISTED_NUMBERS if is_ordered else len(style.COLOURS)
+    if by is None and np.prod([runs.sizes[name] for name in axes]) <= most:
         names = itertools.product(*(grids.names_along(runs, name) for name in shown or axes))
         labels = [", ".join(parts) or "measured" for parts in names]
         keys = _keys(labels)
@@ -155,7 +158,7 @@ def _looks(
     axis = grids.varying(runs, "by", by)
     values = _by_curve(runs, runs[by], axes)[:, 0, 0]
     distinct, firsts = np.unique(runs[by].values, return_index=True)
-    if grids.is_numeric(runs[by]) and len(distinct) > 5:
+    if grids.is_numeric(runs[by]) and len(distinct) > _MOST_LISTED_NUMBERS:
         colours = ScalarMappable(grids.colour_scale(distinct), _GRADIENT)
         bar = ax.figure.colorbar(colours, ax=ax, pad=0.02)
         bar.set_label(grids.label(by), parse_math=False)

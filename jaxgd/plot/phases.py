@@ -29,10 +29,12 @@ _HALO = [withStroke(linewidth=2.2, foreground="white")]
 _LINES: dict[str, dict[str, Any]] = {
     "predicted_edge": {"color": "black", "label": "predicted edge of stability"},
     "predicted_best_step": {"color": "#d55e00", "linestyle": "--", "label": "predicted best step"},
-    "certified": {"color": "#cc3399", "label": "certified to converge"},
+    "noise_floor": {"color": "black", "linestyle": ":", "label": "predicted noise floor"},
 }
+_CERTIFIED = "#cc3399"
 _COLOURS = "viridis_r"
 _FACETS_IN_A_ROW = 4
+_MOST_FLOORS = 4
 _FIRST_PROBES = 10  # along each axis, before the certified region's outline is followed
 
 
@@ -60,7 +62,8 @@ def phase_diagram(
 
     A sweep over one more axis, such as κ, gives a map; over step sizes alone, a curve; and over
     settings that are paired on one axis, a dot for each trial. If there are more axes, the mean is
-    taken over `seed`, and a setting ends as its worst seed does.
+    taken over `seed`, and a setting ends as its worst seed does. For least squares on minibatches,
+    dotted lines show where the predicted noise floor is a power of ten.
 
     Args:
         runs: from `sweep`.
@@ -85,7 +88,7 @@ def phase_diagram(
         runs = runs.squeeze([name for name in others if runs.sizes[name] == 1])
         others = [name for name in others if name in runs.dims]
     is_paired = settings_on(runs, along) != [along]
-    over = ["seed"] * ("seed" in others and (len(others) > 1 or is_paired))
+    over = ["seed"] * ("seed" in others and (len(others) > 1 or is_paired or "noise_floor" in runs))
     others = [name for name in others if name not in over]
     if len(others) > 1:
         raise ValueError(
@@ -166,8 +169,7 @@ def _draw(
     patches = _endings(ax, x, y, panel, place)
     handles += _predicted(ax, y, rows, panel)
     if certified:
-        outline = _outline(x, y, _certified_cells(panel, certified))
-        handles += ax.plot(*outline, transform=place, **_line("certified"))
+        handles.append(_certified(ax, x, y, _certified_cells(panel, certified), place))
     return handles + patches, other is not None
 
 
@@ -220,6 +222,14 @@ def _area(x: np.ndarray, y: np.ndarray, cells: np.ndarray) -> Path:
     return Path.make_compound_path_from_polys(corners.transpose(2, 0, 1))
 
 
+def _certified(ax: Axes, x: np.ndarray, y: np.ndarray, cells: np.ndarray, place: Any) -> Artist:
+    """An outline, and a hatch that shows which side of it is meant."""
+    look: Any = {"fill": False, "hatch": 2 * "\\", "edgecolor": _CERTIFIED}
+    ax.add_artist(PathPatch(_area(x, y, cells), linewidth=0, alpha=0.45, transform=place, **look))
+    ax.plot(*_outline(x, y, cells), color=_CERTIFIED, lw=1.3, path_effects=_HALO, transform=place)
+    return Patch(label="certified to converge", **look)
+
+
 def _outline(x: np.ndarray, y: np.ndarray, cells: np.ndarray) -> np.ndarray:
     """The borders between these cells and the others, as one line with gaps."""
     rows, columns = np.nonzero(np.diff(cells, axis=1))
@@ -239,25 +249,68 @@ def _predicted(ax: Axes, y: np.ndarray, rows: np.ndarray | None, panel: _Panel) 
     runs, _, _, along, other = panel
     runs = runs.isel(seed=0) if "seed" in runs.dims and other != "seed" else runs
     marks, handles = predictions(runs, along), list[Artist]()
-    for name in _LINES:
+
+    def trace(mark: xr.DataArray, name: str) -> Artist:
+        if other is None:
+            return ax.axvline(float(mark), **_line(name))
+        at, heights = mark.broadcast_like(runs[other]).values, rows
+        if heights is None:  # a stroke across each row
+            at, heights = at.repeat(3), np.c_[y[:-1], y[1:], np.full(len(at), np.nan)].ravel()
+        return ax.plot(at, heights, **_line(name))[0]
+
+    is_noisy = "noise_floor" in runs and along in runs["noise_floor"].dims
+    if is_noisy:  # the step with the best rate has a high floor, and is not the one to take
+        marks["predicted_best_step"] = _least_predicted_gap(runs, along)
+    for name in ("predicted_edge", "predicted_best_step"):
         if name not in marks or marks[name].isnull().all():
             continue
-        if other is None:
-            handles.append(ax.axvline(float(marks[name]), **_line(name)))
-            continue
-        at = marks[name].broadcast_like(runs[other]).values
-        if rows is None:  # a stroke across each row
-            heights = np.c_[y[:-1], y[1:], np.full(len(at), np.nan)]
-            handles += ax.plot(at.repeat(3), heights.ravel(), **_line(name))
-        elif RECURRENCE_VARIABLES.gain in runs or name != "predicted_edge":
-            handles += ax.plot(at, rows, **_line(name))
+        if rows is None or RECURRENCE_VARIABLES.gain in runs or name != "predicted_edge":
+            handles.append(trace(marks[name], name))
         else:  # a schedule can be stable in islands past its first edge
             rate = runs["predicted_rate"].broadcast_like(panel.status).transpose(other, along)
             contours = ax.contour(runs[along], rows, rate.clip(max=2), [1.0])
             points = np.vstack([np.vstack([line, [np.nan] * 2]) for line in contours.allsegs[0]])
             contours.remove()
             handles += ax.plot(*points.T, **_line(name))
+    if is_noisy and other is None and panel.values.name in ("value", "gap"):
+        least = runs["optimal_value"] if panel.values.name == "value" else 0
+        handles += ax.plot(runs[along], least + runs["noise_floor"], **_line("noise_floor"))
+    elif is_noisy:
+        floors = _floor_steps(runs["noise_floor"], along)
+        lines = [trace(steps, "noise_floor") for steps in floors.values()]
+        handles += lines[:1]
+        for level, steps in floors.items():
+            at = np.ravel(steps if other is None else steps.broadcast_like(runs[other]))
+            row = np.flatnonzero(np.isfinite(at))[0]
+            place = ax.get_xaxis_transform() if other is None else ax.transData
+            text: Any = {"ha": "right", "va": "bottom", "rotation": 90, "path_effects": _HALO}
+            ax.text(at[row], y[row], f" {level:g}", transform=place, fontsize="small", **text)
     return handles
+
+
+def _least_predicted_gap(runs: xr.Dataset, along: str) -> xr.DataArray:
+    """The step size at which runs on minibatches are expected to end lowest."""
+    return runs.get("predicted_gap", np.nan * runs["noise_floor"]).idxmin(along)
+
+
+def _floor_steps(floors: xr.DataArray, along: str) -> dict[float, xr.DataArray]:
+    """For a few powers of ten, the step sizes at which the noise floor reaches them."""
+    logarithms = np.log10(floors.where((floors > 0) & np.isfinite(floors) & (floors[along] > 0)))
+    if logarithms.isnull().all():
+        return {}
+
+    def reaching(own: np.ndarray, power: float) -> float:
+        steps, own = floors[along].values[np.isfinite(own)], own[np.isfinite(own)]
+        if not own.size:
+            return np.nan
+        return np.exp(np.interp(power, np.maximum.accumulate(own), np.log(steps), np.nan, np.nan))
+
+    found, dims = {}, [[along], []]
+    for power in np.arange(np.ceil(logarithms.min().item()), logarithms.max().item()):
+        steps = xr.apply_ufunc(reaching, logarithms, power, input_core_dims=dims, vectorize=True)
+        if steps.notnull().any() and len(found) < _MOST_FLOORS:
+            found[10.0**power] = steps
+    return found
 
 
 def _certified_cells(panel: _Panel, certified: Any) -> np.ndarray:

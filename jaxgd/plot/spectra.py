@@ -17,6 +17,7 @@ from jaxgd.theory import spectra
 from jaxgd.theory.rates import as_eigenvalues
 
 _POINTS = 1000
+_FEWEST_NODES = 32
 
 
 def _eigenvalues(source: Any) -> np.ndarray:
@@ -68,13 +69,14 @@ def spectrum(source: Any, ax: Axes | None = None) -> Axes:
     return ax
 
 
-def density(source: Any, ax: Axes | None = None, *, width: float = 0.008) -> Axes:
+def density(source: Any, ax: Axes | None = None, *, width: float | None = None) -> Axes:
     """The density of the eigenvalues, on a log scale that shows a single outlier.
 
     Args:
         source: a problem or the result of `spectral_density`; or a dict of them by name.
         ax: new axes by default.
         width: that of the Gaussian which smooths it, as a share of the range of the eigenvalues.
+            By default it is just wide enough to join the nodes of the estimate.
     """
     sources = source if isinstance(source, Mapping) else {"density": source}
     found = {
@@ -85,6 +87,8 @@ def density(source: Any, ax: Axes | None = None, *, width: float = 0.008) -> Axe
     every = np.concatenate([nodes[weights > 0] for nodes, weights in rules])
     if not all(np.isfinite(rule).all() for rule in rules):
         raise ValueError("the Hessian is not finite at that point")
+    if width is None:
+        width = 1 / max(min(each.nodes.shape[1] for each in found.values()), _FEWEST_NODES)
     sigma = checks.fraction("width", width) * (np.ptp(every) or abs(every[0]) or 1)
     points = np.linspace(every.min() - 6 * sigma, every.max() + 6 * sigma, _POINTS)
     ax, handles, peak = style.axes(ax), [], 1 / (sigma * (2 * np.pi) ** 0.5)

@@ -69,9 +69,14 @@ def legend(
 ) -> None:
     """Under the axes, no wider than their place in the figure, and never outside the figure.
 
+    Whatever else has been drawn on them with a label is listed too.
+
     Args:
         beside: axes that must keep the same height, such as a colour bar's.
     """
+    labels = {handle.get_label() for handle in handles}
+    others = {h.get_label(): h for h in ax.get_legend_handles_labels()[0]}
+    handles = [*handles, *(handle for label, handle in others.items() if label not in labels)]
     if not handles:
         return
     place = _place(ax)

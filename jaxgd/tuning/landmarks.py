@@ -11,6 +11,7 @@ from jaxgd.status import Status
 from jaxgd.sweeps.dataset import RECURRENCE_VARIABLES
 from jaxgd.theory.rates import roots, stable_curvature
 
+STEP_NAMES = ("step_size", "learning_rate")
 _NAMES = ("best_step", "best_rate", "edge")
 
 
@@ -37,6 +38,10 @@ def predictions(runs: xr.Dataset, along: str) -> dict[str, xr.DataArray]:
         return {}
     if RECURRENCE_VARIABLES.gain not in runs:
         marks = _read(_crossed, runs["predicted_rate"], along)
+        if "max_stable_step" in runs and along in STEP_NAMES:  # unless a builder has rescaled it
+            exact = runs["max_stable_step"].broadcast_like(runs["predicted_rate"]).max(along)
+            agrees = (runs[along] < exact) == (runs["predicted_rate"] < 1)
+            marks["edge"] = exact.where(agrees.all(along), marks["edge"])
     elif _is_step_size(runs, along):
         marks = _in_closed_form(runs, along)
         if runs[RECURRENCE_VARIABLES.gain].isnull().any():

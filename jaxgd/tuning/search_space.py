@@ -14,9 +14,7 @@ from jaxgd.problems.base import Problem
 from jaxgd.theory.linearization import recurrence_or_nan
 from jaxgd.theory.rates import stable_curvature, tuned
 from jaxgd.theory.stepping import first_position, next_position
-from jaxgd.tuning.landmarks import predicted_landmarks
-
-_STEP_NAMES = ("step_size", "learning_rate")
+from jaxgd.tuning.landmarks import STEP_NAMES, predicted_landmarks
 
 
 class TunedTransformation(optax.GradientTransformationExtraArgs):
@@ -48,7 +46,7 @@ class SearchSpace:
         named = checks.parameters(constructor)
         self._names = [name for name, required in named.items() if required]
         if set(self._names) <= {"momentum"}:
-            self._names += [name for name in named if name in _STEP_NAMES][:1]
+            self._names += [name for name in named if name in STEP_NAMES][:1]
         self._steps = [name for name in self._names if name != "momentum"]
         self.has_momentum = "momentum" in self._names
 
