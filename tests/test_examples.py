@@ -191,3 +191,30 @@ def test_sgd_noise(run):
     assert ratios.count() > 100
     assert 0.6 < ratios.min() < ratios.max() < 1.5
     assert_allclose(ratios.mean(), 1, atol=0.05)
+
+
+@pytest.mark.promotes("optax")
+def test_widths(run):
+    best = run("widths").best
+    assert (np.diff(best.sel(power=0)) < 0).all() and best[0, 0] >= 8 * best[0, -1]
+    assert (best.sel(power=1) == best[0, 0]).all()
+
+
+def test_worst_case(run):
+    example = run("worst_case")
+    runs, cycles, hatched = example.runs, example.cycles, example.ax.patches[-1]
+    cells = np.stack(np.meshgrid(runs.step_size, runs.momentum), axis=-1).reshape(-1, 2)
+    certified = hatched.get_path().contains_points(cells).reshape(cycles.shape)
+    assert not (certified & cycles).any()
+    assert (certified[0] == (runs.step_size < 1.99)).all()  # gradient descent
+    assert cycles.sel(step_size=25 / 9, momentum=4 / 9, method="nearest")
+
+
+@pytest.mark.promotes("optax")
+def test_performance_profile(run):
+    example = run("performance_profile")
+    results = example.results
+    assert (results.status != jaxgd.Status.FAILED).all()
+    solved = example.is_solved.sum("problem")
+    assert solved.loc["gradient descent"] < solved.loc["Nesterov"]
+    assert_allclose([line.get_ydata()[-1] for line in example.ax.lines], solved / 10)
