@@ -23,13 +23,19 @@ def landmarks(runs: xr.Dataset, along: str = "step_size") -> xr.Dataset:
         grid does not show them. Where theory applies and the axis is the step size, also
         `predicted_best_step`, `predicted_best_rate` and `predicted_edge`; under a schedule or
         on minibatches these are read from the predicted rates on the grid. If a range of steps
-        shares the best rate, as with heavy ball, the best step is the middle of it.
+        shares the best rate, as with heavy ball, the best step is the middle of it. If no
+        rate inside the edge has settled, it is the step under which the gradient fell fastest.
     """
     if along not in runs["rate"].dims:
         raise ValueError(f"along: the sweep has no axis {along!r}, only {runs['rate'].dims}")
     runs = runs.sortby(along)
     rate = runs["rate"].where(runs["status"] != Status.NON_FINITE)
-    return _read(_found, rate, along).assign(predictions(runs, along))
+    marks = _read(_found, rate, along)
+    if "initial_grad_norm" in runs:  # the first release did not record it
+        mean_rate = (runs["grad_norm"] / runs["initial_grad_norm"]) ** (1 / runs["steps"])
+        by_gradient = _read(_found, mean_rate, along)["best_step"].where(marks["edge"].notnull())
+        marks["best_step"] = marks["best_step"].fillna(by_gradient)
+    return marks.assign(predictions(runs, along))
 
 
 def predictions(runs: xr.Dataset, along: str) -> dict[str, xr.DataArray]:
