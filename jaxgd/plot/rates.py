@@ -17,7 +17,7 @@ def rates(runs: xr.Dataset, ax: Axes | None = None, *, along: str | None = None)
     """The measured contraction 1 − ρ over the predicted one, for up to four curves of a sweep.
 
     Runs that did not converge have open markers, and those that did not contract lie along the
-    lower edge.
+    lower edge. One whose rate had not settled is left out, as are curves that have mostly such.
 
     Args:
         runs: from `sweep`.
@@ -32,7 +32,10 @@ def rates(runs: xr.Dataset, ax: Axes | None = None, *, along: str | None = None)
         )
     names = [f"measured, {name}" for other in others for name in grids.names_along(runs, other)]
     names, ax = names or ["measured"], style.axes(ax)
-    rows = np.unique(np.linspace(0, len(names) - 1, _MOST_CURVES).round().astype(int))
+    unsettled = runs["rate"].isnull() & (runs["status"] <= Status.MAX_STEPS)
+    rows = np.flatnonzero(unsettled.mean(along) < 0.5)
+    rows = rows if len(rows) >= _MOST_CURVES else np.arange(len(names))
+    rows = np.unique(rows[np.linspace(0, len(rows) - 1, _MOST_CURVES).round().astype(int)])
     floor = _ROUNDING * np.finfo(runs["rate"].dtype).eps
     handles, theory, endings, shown = [], [], set(), []
     for order, (index, colour) in enumerate(zip(rows, style.COLOURS, strict=False)):
@@ -50,7 +53,7 @@ def rates(runs: xr.Dataset, ax: Axes | None = None, *, along: str | None = None)
             if (ended := status == outcome).any():
                 hollow: dict[str, Any] = dots | {"marker": ending.marker, "mfc": "white"}
                 ax.plot(x[ended & contracts], gap[ended & contracts], **hollow)
-                below = x[ended & ~contracts]
+                below = x[ended & ~contracts & ~(np.isnan(gap) & (outcome == Status.MAX_STEPS))]
                 edge = np.full(len(below), 0.02 + 0.03 * order)
                 hollow["markersize"] = 6 if outcome >= Status.DIVERGED else 4
                 ax.plot(below, edge, transform=ax.get_xaxis_transform(), **hollow)

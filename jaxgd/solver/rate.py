@@ -66,7 +66,7 @@ class Snapshot(NamedTuple):
 
 
 def first_snapshot(batch: Batch, at: Iterate) -> Snapshot | None:
-    """The first review fills it in. None if the method has no rate to measure."""
+    """A blank snapshot for the first review to fill in; None if there is no rate to measure."""
     if not _is_declared(batch) and (at.trials is not None or _reads_a_counter(batch, at)):
         return None
     blank = {name: jnp.zeros_like(v) for name, v in batch.pack(at).items()}
@@ -137,7 +137,7 @@ def _window(batch: Batch, start: Iterate, period: int = 1) -> tuple[Iterate, Arr
 
 
 def take_snapshot(batch: Batch, old: Snapshot, at: Iterate, clarity: Array, due: Array) -> Snapshot:
-    """At the start, and where `due` unless the steps have dropped out of sight all at once."""
+    """Keep the iterate at the start, and where `due` unless the steps have vanished all at once."""
     # Under a schedule a short step may follow a long one.
     fading = due & (clarity > 0.5 * (batch.run.method.repeats_after == 1))
     # A run that hovers at the threshold gets a snapshot only each time that its length doubles.
@@ -186,7 +186,7 @@ def summarise(batch: Batch, start: Iterate, steps: Array, end: Iterate, verdict:
 
 
 def judge(summary: Array, rewound: Any, eps: float, period: int = 1) -> tuple[Array, Array, Array]:
-    """Each run's rate or NaN, its `late_step_norm`, and whether to leave it at that.
+    """Each run's rate or NaN, its `late_step_norm`, and whether no earlier window need be tried.
 
     `rewound` says that the window began at the snapshot.
     """
