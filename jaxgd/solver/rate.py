@@ -206,6 +206,8 @@ def judge(summary: Array, rewound: Any, eps: float, period: int = 1) -> tuple[Ar
         (is_clear | steady) & ((rate == 1) | _explains_the_fall(rate, run)),
     )
     good &= (lengths[0] > _VISIBLE_EPSILONS * eps * run.x_norm) & (run.is_scheduled == 0)
+    if period > 1:  # a ratio that is only rounding is near 0, but its root need not be
+        good &= lengths[1] > _VISIBLE_EPSILONS * eps * period**0.5 * run.x_norm
 
     # Steps that end all at once, at a corner of the feasible set, leave no snapshot of fading.
     last = lengths[-1]
