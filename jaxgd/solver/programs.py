@@ -262,7 +262,8 @@ def _merge(layout: Layout, state: Any, source: Any, places: Array, taken: Array)
 
 def _positions(state: SolverState, limit: int) -> tuple[np.ndarray, np.ndarray]:
     """Each run's step, and whether it has further to go."""
-    steps, status = (np.array(a, ndmin=1) for a in (state.iterate.steps, state.verdict.status))
+    fetched = jax.device_get((state.iterate.steps, state.verdict.status))  # in one round trip
+    steps, status = (np.array(a, ndmin=1) for a in fetched)
     return steps, loop.goes_on(status, steps, limit)
 
 

@@ -1,5 +1,6 @@
 """From grid entries to tables of problems and methods. `solver.batch.Column` defines a table."""
 
+import contextlib
 import functools
 import inspect
 import itertools
@@ -57,6 +58,14 @@ def on_host(table: Any, count: int) -> Any:
         return np.broadcast_to(node, (count, *np.shape(node))) if trees.is_number(node) else node
 
     return jax.tree.map(stacked, table, is_leaf=is_column)
+
+
+def on_cpu() -> contextlib.AbstractContextManager[Any]:
+    """For a little arithmetic on tables, which a CPU compiles far sooner than an accelerator."""
+    if jax.default_device.value.platform != "cpu":
+        with contextlib.suppress(RuntimeError):  # JAX may have been told to leave the CPU out
+            return jax.default_device(jax.local_devices(backend="cpu")[0])
+    return contextlib.nullcontext()
 
 
 def _stack(positions: np.ndarray, objects: Iterator[Any]) -> Iterator[Table]:

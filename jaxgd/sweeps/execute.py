@@ -5,6 +5,7 @@ Where runs end at steps that nothing foretells, all chunks pause at the same ste
 the runs that go on are packed into fewer tiles.
 """
 
+import contextlib
 import dataclasses
 import math
 import threading
@@ -80,6 +81,9 @@ class Executor:
     def __post_init__(self) -> None:
         self._layout = self.programs.layout
         self._turn, self._stopped = threading.Lock(), threading.Event()
+        # A GPU takes calls in order. If chunks interleaved theirs, all would end together, and
+        # the device would be idle while their results are stored.
+        self._device_turn = threading.Lock() if self._layout.lanes else contextlib.nullcontext()
 
     def run(self, runs: Runs, is_sorted: bool, saved: Latest | None = None) -> None:
         """Neighbours in `runs` share a tile. `is_sorted` says that they end at about one step."""
@@ -141,25 +145,32 @@ class Executor:
 
     def _advance(self, chunk: Chunk, limit: int) -> bool:
         """Whether it has paused short of `limit`, for an interrupt or to be saved."""
-        rows, delivered_at = self._rows(chunk), time.monotonic()
-        if chunk.state is None:
-            first = self._restored(chunk) if chunk.resumes else self.programs.init(rows)
-            chunk.state = self._with_vacancies(chunk.runs, first)
+        rows = self._rows(chunk)
+        with self._device_turn:
+            if chunk.state is None:
+                first = self._restored(chunk) if chunk.resumes else self.programs.init(rows)
+                chunk.state = self._with_vacancies(chunk.runs, first)
+            if self._pauses_early(chunk, limit):
+                return True
+            if np.asarray(chunk.state.verdict.status).min() < 0:
+                return False
+            found = self._solution(chunk)
+        self._hand_over(chunk, found)
+        return False
+
+    def _pauses_early(self, chunk: Chunk, limit: int) -> bool:
+        """Make calls until the chunk is at `limit`, or must pause."""
+        delivered_at = time.monotonic()
         while True:
-            chunk.state, going = self.programs.advance(rows, chunk.state, limit)
+            chunk.state, going = self.programs.advance(self._rows(chunk), chunk.state, limit)
             chunk.is_saved, now = False, time.monotonic()
             with self._turn:
                 self.report.advanced(chunk.state, chunk.in_use)
-            if not going:
-                break
-            if self._stopped.is_set() or now > self._states_due:
-                return True
+            if not going or self._stopped.is_set() or now > self._states_due:
+                return going
             if self.saving and now > delivered_at + SECONDS_BETWEEN_SAVES:
                 self._hand_over(chunk)
                 delivered_at = time.monotonic()
-        if (np.asarray(chunk.state.verdict.status) >= 0).all():
-            self._hand_over(chunk)
-        return False
 
     def _save(self, chunks: list[Chunk]) -> None:
         for chunk in chunks:
@@ -170,22 +181,25 @@ class Executor:
                 chunk.is_saved = True
         self._states_due = time.monotonic() + SECONDS_BETWEEN_STATES
 
-    def _hand_over(self, chunk: Chunk) -> None:
-        """Deliver the runs that have ended."""
+    def _solution(self, chunk: Chunk) -> Solution:
+        ended = self._layout.tiled(self._ended(chunk))
+        return self.programs.solution(self._rows(chunk), chunk.state, ended)
+
+    def _hand_over(self, chunk: Chunk, found: Solution | None = None) -> None:
+        """Deliver the runs that have ended. `found` is the chunk's `_solution`, if that is made."""
         if (ended := self._ended(chunk)).any():
-            found = self.programs.solution(
-                self._rows(chunk), chunk.state, self._layout.tiled(ended)
-            )
             chosen = slice(None) if ended.all() else as_slice(np.flatnonzero(ended))
-            found = self._on_host(found, chosen)
+            found = self._on_host(self._solution(chunk) if found is None else found, chosen)
             with self._turn:
                 self.deliver(chunk.runs.select(chosen), found)
             if self.keep is not None:
                 status = np.ravel(np.asarray(chunk.state.verdict.status))
                 self._keep(chunk, ended & np.isin(status, OUT_OF_STEPS))
-        chunk.runs = chunk.runs._replace(cells=np.where(ended, _VACANT, chunk.runs.cells))
-        if not chunk.in_use.any():
-            chunk.state = chunk.rows = None
+        if np.array_equal(ended, chunk.in_use):
+            cells, chunk.state, chunk.rows = np.broadcast_to(_VACANT, ended.shape), None, None
+        else:
+            cells = np.where(ended, _VACANT, chunk.runs.cells)
+        chunk.runs = chunk.runs._replace(cells=cells)
 
     def _keep(self, chunk: Chunk, chosen: np.ndarray) -> None:
         if self.keep is not None and chosen.any():

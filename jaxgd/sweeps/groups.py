@@ -17,7 +17,7 @@ from jaxgd.solver.options import Options
 from jaxgd.solver.run import Run
 from jaxgd.solver.solution import Solution
 from jaxgd.solver.staging import stage_method, stage_metrics, stage_problem, untraced_code
-from jaxgd.sweeps.builders import Builder, Family, Table, map_rows, on_host
+from jaxgd.sweeps.builders import Builder, Family, Table, map_rows, on_cpu, on_host
 from jaxgd.sweeps.grid import Runs, as_slice, require_room
 from jaxgd.sweeps.plan import Plan
 from jaxgd.sweeps.predictions import Predictor, longest_first
@@ -168,13 +168,11 @@ class Pairing:
 
 
 def _eigenbases(problems: Any, is_diagonal: bool) -> Eigenbasis | None:
-    """Diagonal problems need next to no arithmetic, and a CPU compiles it sooner than a GPU."""
-    with contextlib.ExitStack() as stack:
-        if is_diagonal and jax.default_device.value.platform != "cpu":
-            with contextlib.suppress(RuntimeError):  # JAX may have been told to leave the CPU out
-                stack.enter_context(jax.default_device(jax.local_devices(backend="cpu")[0]))
-                numbers, skeleton = trees.split(problems)
-                problems = skeleton.fill(jax.device_get(numbers))
+    """Diagonal problems need next to no arithmetic."""
+    with on_cpu() if is_diagonal else contextlib.nullcontext():
+        if is_diagonal:
+            numbers, skeleton = trees.split(problems)
+            problems = skeleton.fill(jax.device_get(numbers))
         return map_rows(lambda problem: problem.eigenbasis(), problems)
 
 
