@@ -151,6 +151,23 @@ def test_arrays_loops_and_branches_are_xlas_however_many_threads_share_a_run(lan
             assert_allclose(ours, theirs, 1e-11, 1e-13, err_msg=name, strict=True)
 
 
+@pytest.mark.parametrize(("size", "dtype", "lanes"), [(1, "f8", 1), (4, "f4", 1), (9, "f8", 4)])
+def test_eigenvalues_are_lapacks(size, dtype, lanes):
+    random = np.random.default_rng(size).normal(size=(3, size, size))
+    random, grading = random + random.mT, np.geomspace(1, 1e-8, size)
+    graded, rank_one = random[0] * np.outer(grading, grading), np.ones((size, size))
+    odd = graded, rank_one, np.diag(grading), np.eye(size), 0 * graded, 1e30 * random[1]
+    A = np.array([*random, *odd, 1e-30 * random[2], np.nan * graded], dtype)
+    found = both_ways(jnp.linalg.eigh, lanes, np.moveaxis(A, 0, -1))[0]
+    values, vectors = (np.moveaxis(part, -1, 0) for part in found)
+    assert np.isnan(values[-1]).all()
+    for matrix, own, basis in zip(A[:-1], values, vectors, strict=False):
+        rounding = 32 * np.finfo(dtype).eps
+        assert_allclose(own, np.linalg.eigvalsh(matrix), 0, rounding * abs(matrix).max())
+        assert_allclose(matrix @ basis, basis * own, 0, rounding * abs(matrix).max())
+        assert_allclose(basis.T @ basis, np.eye(size), 0, rounding)
+
+
 def assert_loops_agree(*arguments, loop="kernel", rtol=1e-6, **options):
     found, expected = (sweep(*arguments, kernel=k, **options) for k in (True, False))
     assert (found.attrs["loop"], expected.attrs["loop"]) == (loop, "xla")
@@ -171,11 +188,25 @@ def test_a_map_has_every_status_and_passes_the_assertion():
     assert jaxgd.assert_contraction(runs).checked == 18
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("dim", "seed", "lanes"), [(32, None, 4), (90, 0, 16)])
-def test_threads_share_a_run_that_is_too_large_for_one(monkeypatch, dim, seed, lanes):
+@pytest.fixture
+def used(monkeypatch):
+    """The numbers of lanes that kernels have been given."""
     used, map_runs = set(), kernel.map_runs
     monkeypatch.setattr(kernel, "map_runs", lambda *a: used.add(a[2]) or map_runs(*a))
+    return used
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("term", "lanes"), [(jax.nn.softplus, 8), (jnp.negative, 1)])
+def test_threads_share_a_run_only_if_its_step_is_long(used, term, lanes):
+    problem = jaxgd.objective(lambda x: jnp.sum(term(x) + x**2), np.arange(8.0))
+    assert_loops_agree(problem, gd, {"step_size": [0.05, 0.4, 1.5]}, tol=1e-6, keep_params=True)
+    assert used == {lanes}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("dim", "seed", "lanes"), [(32, None, 4), (90, 0, 16)])
+def test_threads_share_a_run_that_is_too_large_for_one(used, dim, seed, lanes):
     grid = kappa_map(dim, 3.6, momentum=0.8, seed=seed)
     assert_loops_agree(conditioned_quadratic, heavy_ball, grid, tol=1e-6, keep_params=True)
     assert used == {lanes}
@@ -188,7 +219,7 @@ OPTIMIZERS = {
     "table": lambda a: gd(lambda k: a * jnp.array([1.0, 0.5, 1.5])[k % 3]),
     "long table": lambda a: gd(lambda k: a * jnp.asarray(np.linspace(1, 0.5, 3000))[k]),
 }
-BY_XLA = ("newton", "lagged_newton")  # they factor a matrix
+BY_XLA = ("lagged_newton",)  # it factors a matrix
 
 
 @pytest.mark.slow
@@ -212,11 +243,10 @@ BOWLS = bowls, gd, {"shift": [5.0, 6.0], "step_size": [1e-20, 0.02, 0.9, 60.0]}
 @pytest.mark.parametrize(
     "options",
     [
-        {"max_steps": 200},
         {"steps": 70, "history": History("x", "value", every=16)},
         {"until": {"size": 3.5}, "metrics": {"size": lambda x: 12 - x.sum()}, "max_steps": 90},
     ],
-    ids=["by default", "with a history", "on a metric"],
+    ids=["with a history", "on a metric"],
 )
 def test_runs_stop_and_are_recorded_as_by_xla(options):
     runs = assert_loops_agree(*BOWLS, rtol=1e-4, **options)
@@ -232,6 +262,44 @@ def test_long_periods_and_a_budget_for_each_cell_run_in_the_kernel():
     options = {"tol": 1e-6, "max_steps": lambda kappa: int(20 * kappa**0.5)}
     runs = assert_loops_agree(conditioned_quadratic, method, grid, **options)
     assert {*runs.steps.max("size").values} == {34, 126}
+    # At κ = 3 one period takes the error to rounding, which then must not pass for a rate.
+    assert runs.rate.sel(kappa=3).isnull().all()
+    assert_allclose(runs.rate.sel(kappa=40), runs.predicted_rate.sel(kappa=40), 1e-5)
+
+
+@pytest.mark.slow
+def test_pruned_runs_pause_and_go_on_in_the_kernel():
+    def method(L):
+        return jaxgd.tuned(jaxgd.triple_momentum, 0.02, L)
+
+    grid = {"kappa": 50.0, "dim": 10, "L": np.geomspace(0.5, 40, 9)}
+    options = {"tol": 1e-6, "max_steps": 180, "prune": jaxgd.halving("value")}
+    runs = assert_loops_agree(conditioned_quadratic, method, grid, **options)
+    assert {Status.CONVERGED, Status.PRUNED, Status.DIVERGED} <= {*runs.status.values.flat}
+
+
+@pytest.mark.slow
+def test_silver_steps_run_in_the_kernel_and_pass_the_assertion():
+    grid = {"kappa": [3.0, 40.0], "dim": 10, "L": [0.7, 1.0, 2.0]}
+    method = lambda L: gd(jaxgd.silver(0.025, L, 8))  # noqa: E731
+    runs = assert_loops_agree(conditioned_quadratic, method, grid, tol=1e-6, max_steps=300)
+    assert jaxgd.assert_contraction(runs).checked == 6
+
+
+@pytest.mark.slow
+def test_the_default_test_of_a_small_function_is_made_in_the_kernel(monkeypatch):
+    """Were it not, the kernel would return to XLA at each review."""
+    translated, map_runs = [], kernel.map_runs
+
+    def recorded(*arguments):
+        translated.append(False)
+        found, translated[-1] = map_runs(*arguments), True
+        return found
+
+    monkeypatch.setattr(kernel, "map_runs", recorded)
+    runs = assert_loops_agree(*BOWLS, rtol=1e-4, max_steps=200)
+    assert translated == [True] * 3
+    assert Status.CONVERGED in runs.status
 
 
 @pytest.mark.slow

@@ -17,7 +17,7 @@ from jaxgd.kernel.code import Code, Unsupported
 Places: TypeAlias = np.ndarray
 Shape: TypeAlias = tuple[int, ...]
 
-_SHORTEST_SPREAD = 9
+_SHORTEST_SPREAD = 8
 _MOST_ENTRIES = 2**16
 _PARTIAL_SUMS = 4  # a thread works on these at once
 

@@ -10,12 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxgd.kernel.arithmetic import RULES
+from jaxgd.kernel.arithmetic import FUNCTIONS, RULES
 from jaxgd.kernel.arrays import Places, Shape, is_spread, require_small, share
-from jaxgd.kernel.code import INDEX, Code, Unsupported
+from jaxgd.kernel.code import INDEX, Code, Instruction, Unsupported
 from jaxgd.kernel.translate import Translator
 
 _MOST_REGISTERS = 512  # of a thread, for one argument
+# Rounded from an H100's machine code. In float64 they are four times as long.
+_COSTS_IN_FLOAT32 = dict.fromkeys((*FUNCTIONS, "pow"), 20) | {"shuffle": 2}
+_COSTS_IN_FLOAT32 |= dict.fromkeys(("div", "sqrt", "rsqrt"), 6)
 
 
 class Rows(NamedTuple):
@@ -59,13 +62,33 @@ def map_runs(fn: Callable[..., Any], runs: int, lanes: int, *args: Any) -> Any:
     memory = _Memory(Code(lanes), runs)
     outputs = memory.evaluate(closed, list(map(memory.load, leaves)))
     kinds = jax.tree.leaves(result)
-    vectors = iter(memory.run(outputs, [kind.dtype for kind in kinds]))
+    vectors = iter(memory.launch(memory.store(outputs, [kind.dtype for kind in kinds])))
     return jax.tree.map(
         lambda kind: (next(vectors) if kind.size else jnp.zeros(0, kind.dtype)).reshape(
             *kind.shape, runs
         ),
         result,
     )
+
+
+def cost(closed: Any, lanes: int) -> int:
+    """About how many machine instructions of arithmetic a jaxpr gives each of a run's threads."""
+    memory = _Memory(Code(lanes), 1)
+    arguments = [jax.ShapeDtypeStruct((*a.shape, 1), a.dtype) for a in closed.in_avals]
+    outputs = memory.evaluate(closed, list(map(memory.load, arguments)))
+    memory.store(outputs, [a.dtype for a in closed.out_avals])
+
+    def total(instructions: list[Instruction]) -> int:
+        return sum(sum(total(b.instructions) for b in i.blocks) + own(i) for i in instructions)
+
+    def own(each: Instruction) -> int:
+        if each.blocks or each.name in ("load", "store"):
+            return 0
+        dtype = memory.code.dtypes[each.results[0]]
+        weight = _COSTS_IN_FLOAT32.get(each.name)
+        return (dtype.kind == "f") * (1 if weight is None else weight * (dtype.itemsize // 4) ** 2)
+
+    return total(memory.code.instructions)
 
 
 def _require_addresses(entries: int) -> None:
@@ -158,8 +181,8 @@ class _Memory(Translator):
             found.append((code.apply("add", base, code.constant(entry * stride)), count))
         return found
 
-    def run(self, outputs: list[Places], dtypes: list[Any]) -> Sequence[Array]:
-        """Launch the kernel. It returns a vector for each output that is not empty."""
+    def store(self, outputs: list[Places], dtypes: list[Any]) -> list[Any]:
+        """End the code. Returns the shape of a vector for each output that is not empty."""
         code, shapes = self.code, list[Any]()
         for array, dtype in zip(outputs, dtypes, strict=True):
             _require_addresses(array.size * self._runs)
@@ -172,5 +195,8 @@ class _Memory(Translator):
                     value = code.apply("select", self.lane_below(count), value, last)
                 code.store(number, address, value)
         code.finish()
+        return shapes
+
+    def launch(self, shapes: list[Any]) -> Sequence[Array]:
         inputs = [array.ravel() for _, array in self._inputs.values()]
-        return _launch(code, self._runs, inputs, shapes)
+        return _launch(self.code, self._runs, inputs, shapes)

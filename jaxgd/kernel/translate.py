@@ -6,12 +6,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
 from jax.lax import GatherDimensionNumbers
 from numpy.lib.stride_tricks import sliding_window_view
 
-from jaxgd.kernel import arithmetic
+from jaxgd.kernel import arithmetic, jacobi
 from jaxgd.kernel.arrays import Arrays, Places, Shape, is_spread, require_small, share
 from jaxgd.kernel.code import BOOL, INDEX, Unsupported
 
@@ -168,10 +169,18 @@ class Translator(Arrays):
     def _on_empty(self, _: list[Places], equation: Any) -> Places:
         return np.broadcast_to(self.constant(0, _dtype(equation)), equation.params["shape"])
 
+    def _expanded(self, fn: Any, operands: list[Places], equation: Any) -> list[Places]:
+        """The equation as a function of simpler operations."""
+        return self.evaluate(jax.make_jaxpr(fn)(*(a.aval for a in equation.invars)), operands)
+
     def _on_call_hi_primitive(self, operands: list[Places], equation: Any) -> list[Places]:
-        """An operation that JAX defines by simpler ones."""
         expand = functools.partial(equation.primitive.to_lojax, **equation.params)
-        return self.evaluate(jax.make_jaxpr(expand)(*(a.aval for a in equation.invars)), operands)
+        return self._expanded(expand, operands, equation)
+
+    def _on_eigh(self, operands: list[Places], equation: Any) -> list[Places]:
+        matrix = operands[0] if equation.params["lower"] else operands[0].swapaxes(-1, -2)
+        eigh = jnp.vectorize(jacobi.eigh, signature="(n,n)->(n,n),(n)")
+        return self._expanded(eigh, [matrix], equation)
 
     def _first_extreme(self, operands: list[Places], equation: Any, better: str) -> Places:
         """The index of the first entry that no other is `better` than, or of the first NaN."""

@@ -1,5 +1,6 @@
 """How runs are cut into tiles for a device, and whether a GPU kernel takes their steps."""
 
+import functools
 import logging
 import math
 from collections.abc import Sequence
@@ -37,6 +38,7 @@ _RUNS_TO_SHARE_DATA = 32
 _HALF_A_WARP = 16
 _KERNEL_TILE_BYTES, _KERNEL_RUNS = 2**31, 2**18
 _LANES = (1, 2, 4, 8, 16, 32)
+_COST_OF_A_CHECK = 200  # in machine instructions, which each of a run's threads repeats
 _REGISTERS = (72, 200, 400)
 """What a thread should hold at most, in order of preference.
 
@@ -172,24 +174,37 @@ def _try_kernel(run: Run, work: Workload, devices: Sequence[Any]) -> int:
 
 
 def _lanes(run: Run, work: Workload) -> int:
-    """The fewest threads whose registers hold the iterate and the data that a step reads."""
+    """The fewest threads that can hold a run, and then more while they share out its step well.
+
+    A sweep cannot end before its longest run, whose steps are sooner taken by more threads.
+    """
     numbers, skeleton = trees.split(run)
 
-    def step(numbers: list[Any]) -> Iterate:
+    def step(numbers: list[Any], at: Iterate) -> Iterate:
         run = skeleton.fill(numbers)
-        return run.evaluated(run.step(run.init()[0]).iterate)
+        return run.evaluated(run.step(at).iterate)
 
-    traced, iterate = jax.make_jaxpr(step, return_shape=True)(numbers)
-    places = [frozenset([place]) for place in range(len(numbers))]
+    first = jax.eval_shape(lambda numbers: skeleton.fill(numbers).init()[0], numbers)
+    traced, iterate = jax.make_jaxpr(step, return_shape=True)(numbers, first)
+    places = [frozenset([place] * (place < len(numbers))) for place in range(len(traced.in_avals))]
     # A kernel leaves a table in memory if it reads one row at a time.
     read = frozenset[int]().union(*sources(traced.jaxpr, places, except_through="dynamic_slice"))
-    data = [traced.in_avals[place] for place in read]
-    arrays = data, iterate._replace(x=None)  # the problem's start stands for x
-    for most in _REGISTERS if _has_blocks(work) else _REGISTERS[1:]:
-        for lanes in _LANES:
-            if kernel.registers(arrays, lanes) <= most:
-                return lanes
-    raise kernel.Unsupported("so much state or data for a run")
+    arrays, has_blocks = ([traced.in_avals[place] for place in read], iterate), _has_blocks(work)
+    limits = _REGISTERS if has_blocks else _REGISTERS[1:]
+    fitting = (n for most in limits for n in _LANES if kernel.registers(arrays, n) <= most)
+    if (lanes := next(fitting, None)) is None:
+        raise kernel.Unsupported("so much state or data for a run")
+
+    @functools.cache
+    def cost(lanes: int) -> float:
+        try:
+            return kernel.cost(traced, lanes) + _COST_OF_A_CHECK
+        except kernel.Unsupported:  # with more threads the code may yet be short enough
+            return math.inf
+
+    while not has_blocks and lanes < _LANES[-1] and cost(2 * lanes) < 2 / 3 * cost(lanes):
+        lanes *= 2
+    return lanes
 
 
 def _has_blocks(work: Workload) -> bool:
