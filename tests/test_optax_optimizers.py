@@ -68,7 +68,7 @@ def extra_arguments(name, value, grad, fn):
     return {"obj_fn": fn} if name == "sophia" else {}
 
 
-def plain_loop(name, optimizer):
+def plain_loop(name, optimizer, batches=(X, Y)):
     """The weights that the optimizer's manual says to evaluate."""
     is_paired = name == "lookahead"
 
@@ -86,7 +86,7 @@ def plain_loop(name, optimizer):
     # Some states change their dtypes in the first step, which a scan does not allow.
     after = jax.eval_shape(step, carry, batch(0))[0]
     carry = jax.tree.map(lambda leaf, like: jnp.asarray(leaf).astype(like.dtype), carry, after)
-    params, state = jax.lax.scan(step, carry, (X, Y))[0]
+    params, state = jax.lax.scan(step, carry, batches)[0]
     if name.startswith("schedule_free"):
         return contrib.schedule_free_eval_params(state, params)
     return params.slow if is_paired else params
@@ -123,3 +123,80 @@ def test_every_optimizer_follows_its_plain_loop_or_is_refused(name, unoptimized_
         assert_allclose(runs[f"x.{part}"] - start, expected[part] - start, rtol=1e-5)
     errors = X @ np.asarray(expected["w"][1]) + np.asarray(expected["b"][1]) - Y
     assert_allclose(runs.value[1], np.mean(errors**2), rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "guarded",
+    [
+        optax.apply_if_finite(optax.sgd(0.1), 5),
+        optax.chain(optax.zero_nans(), optax.sgd(0.1)),
+        optax.MultiSteps(optax.sgd(0.1), 1, should_skip_update_fn=optax.skip_not_finite),
+    ],
+    ids=["apply_if_finite", "zero_nans", "skip_not_finite"],
+)
+def test_a_guarded_optimizer_trains_past_a_batch_whose_loss_is_nan(guarded, unoptimized_code):
+    def masked(w, y, mask):
+        return jnp.sum(mask * (w - y) ** 2) / jnp.sum(mask)
+
+    y = np.arange(8.0).reshape(4, 2)
+    batches = [(rows, np.full(2, float(place > 0))) for place, rows in enumerate(y)]
+    run, w = solve(objective(masked, 0.0, batches=batches), guarded, steps=11), 0
+    for step in range(11):
+        w -= 0.2 * (w - y[step % 4].mean()) * (step % 4 > 0)
+    assert (run.status, run.steps) == (Status.COMPLETED, 11)
+    assert_allclose([run.x, run.value], [w, np.mean((w - y[1:]) ** 2)])
+
+
+def test_a_nan_that_the_guard_lets_through_ends_the_run(unoptimized_code):
+    problem = objective(lambda w, y: jnp.mean(w / y * y), 0.0, (np.zeros(4),), batch_size=2)
+    run = solve(problem, optax.apply_if_finite(optax.sgd(0.1), 2), steps=50)
+    assert run.status == Status.NON_FINITE
+    assert run.steps <= 3
+
+
+LATE = optax.linear_schedule(0, 0.5, 1, transition_begin=99)
+BOWL = objective(lambda x: jnp.sum((x - np.array([1.0, 2])) ** 2) / 2, np.zeros(2))
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "steps"),
+    [
+        (optax.MultiSteps(optax.sgd(0.5), 64), 640),
+        (optax.chain(optax.sgd(0.5 / 64), optax.apply_every(64)), 640),
+        (optax.sgd(LATE), 110),
+        (optax.inject_hyperparams(optax.sgd)(LATE), 110),
+        (jaxgd.gd(LATE), 110),
+    ],
+    ids=["MultiSteps", "apply_every", "schedule", "injected schedule", "gd"],
+)
+def test_an_optimizer_that_waits_has_not_stalled(optimizer, steps, unoptimized_code):
+    run = solve(BOWL, optimizer, tol=1e-3)
+    assert (run.status, run.steps) == (Status.CONVERGED, steps)
+
+
+@pytest.mark.parametrize("name", ["schedule_free_sgd", "lookahead"])
+def test_all_that_is_reported_is_of_the_weights_to_evaluate(name, unoptimized_code):
+    optimizer = (OPTIMIZERS | RECIPES)[name](0.05)
+    problem, metrics = objective(loss, START, (X[0], Y[0])), {"b": lambda params: params["b"]}
+    history = jaxgd.History("value", "b", every=STEPS)
+    run = solve(problem, optimizer, steps=STEPS, metrics=metrics, history=history)
+    expected = plain_loop(name, optimizer, (X[[0] * STEPS], Y[[0] * STEPS]))
+    for b in (run.x["b"], run.metrics["b"], run.history["b"][-1]):
+        assert_allclose(b, expected["b"], rtol=1e-5)
+    assert_allclose([run.value, run.history["value"][-1]], loss(expected, X[0], Y[0]), rtol=1e-5)
+
+
+def test_a_search_after_a_preconditioner_gets_the_plain_gradient(unoptimized_code):
+    """From 1 on x²/2, the direction −100 first meets Armijo's test at a step of 2⁻⁷. With a slope
+    a hundred times too steep no step would."""
+    search = optax.scale_by_backtracking_linesearch(20, slope_rtol=0.5, decrease_factor=0.5)
+    method = jaxgd.preconditioned(optax.chain(optax.sgd(1.0), search), np.array([100.0]))
+    x, half_square = jnp.ones(1), lambda x: jnp.sum(x**2) / 2
+    assert_allclose(solve(half_square, method, x0=x, steps=1).x, 1 - 100 / 128)
+
+    own = jaxgd.gd(jaxgd.backtracking()).as_optax()
+    chain, given = optax.chain(optax.scale(100.0), own), {"value": 0.5, "value_fn": half_square}
+    update = chain.update(x, chain.init(x), x, grad=x, **given)[0]
+    method = jaxgd.preconditioned(jaxgd.gd(jaxgd.backtracking()), np.array([100.0]))
+    assert_allclose(x + update, solve(half_square, method, x0=x, steps=1).x)
+    assert abs(x + update) < 0.9

@@ -40,6 +40,12 @@ def may_wait(state: Any) -> bool:
     return bool(find(state, optax.MultiStepsState, optax.ApplyEvery, *conditions))
 
 
+def has_schedule(state: Any) -> bool:
+    injected = find(state, optax.InjectStatefulHyperparamsState)
+    scheduled = find(state, optax.ScaleByScheduleState)
+    return bool(scheduled) or any(part.hyperparams_states for part in injected)
+
+
 def result_at(x: Params, state: Any) -> Params:
     """The weights to evaluate, if they are not those at which gradients are taken; else None."""
     found = find(state, WithSlowWeights, contrib.ScheduleFreeState)

@@ -333,6 +333,8 @@ class Termination:
             return jnp.int32(0)
         rounding = STALL_EPSILONS * _epsilons(point.iterate.x) * abs(before.anchor)
         still = jnp.all(abs(point.x - before.anchor) <= rounding) & glance.tiny_step
+        if self.run.method.repeats_after is None or optax_states.has_schedule(point.iterate.state):
+            still &= jnp.any(point.x != trees.flat(self.run.start))  # a warm-up may begin at zero
         return jnp.where(still, point.iterate.steps - before.anchor_step, 0)
 
 
@@ -356,6 +358,8 @@ class MinibatchTermination(Termination):
         problem, options = cast(Training, self.run.problem), self.run.options
         count = problem.batches.count
         if problem.glimpse == count or not options.fixed_length or options.records_a_reading:
+            return None
+        if optax_states.skips_bad_gradients(at.state):  # a few batches might all be bad ones
             return None
         return jnp.where((at.steps == 0) & (self.max_steps > 0), jnp.int32(problem.glimpse), count)
 
