@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxgd
 from jaxgd import History, gd, objective, solve, sweep
-from tests.test_training import NOISY, X, dropping, rows_and_key, squares
+from tests.test_training import NOISY, X, rows_and_key, squares
 
 
 @pytest.mark.parametrize(("rows", "size"), [(1, 1), (12, 4), (103, 8), (1000, 1000)])
@@ -85,16 +85,21 @@ def test_a_list_of_batches_is_read_pass_after_pass_less_a_short_last_one():
 
 
 @pytest.mark.slow
-def test_a_cells_batches_and_keys_depend_on_its_seed_alone_under_rbg():
+def test_a_cells_start_batches_and_keys_depend_on_its_seed_alone_under_rbg():
+    def loss(w, rows, *, key, state):
+        return w**2, {"rows": rows, "noise": jax.random.normal(key)}
+
+    def problem(seed):
+        start, state = jax.random.normal(jax.random.key(seed)), {"rows": np.arange(8), "noise": 0.0}
+        options = {"batch_size": 8, "takes_key": True, "state": state, "seed": seed}
+        return objective(loss, start, (np.arange(103),), **options)
+
     with jax.default_prng_impl("rbg"):
-        grid = {"step_size": [0.1], "seed": [3, 4, 5]}
-        runs = sweep(dropping, gd, grid, steps=3, keep_params=True).isel(step_size=0)
-    for seed in grid["seed"]:
-        rows, key = rows_and_key(seed, 2, 103, 8)
-        assert_array_equal(runs["state.rows"].sel(seed=seed), rows)
-        assert_array_equal(
-            runs["state.keep"].sel(seed=seed), jax.random.bernoulli(key, 0.8, (8, 3))
-        )
+        runs = sweep(problem, gd(0.25), {"seed": [3, 4, 5]}, steps=3, keep_params=True)
+        assert_allclose(runs.x, [problem(seed).x0 / 8 for seed in (3, 4, 5)])
+    rows, key = rows_and_key(5, 2, 103, 8)
+    assert_array_equal(runs["state.rows"][-1], rows)
+    assert_allclose(runs["state.noise"][-1], jax.random.normal(key))
 
 
 @pytest.mark.promotes("optax")
@@ -181,3 +186,23 @@ def test_only_the_params_of_an_nnx_module_are_trained():
     trained = solve(problem, optax.adamw(0.1), steps=5).x
     assert_array_equal([trained.mean[...], trained.var[...]], [np.zeros(3), np.ones(3)])
     assert (trained.bias[...] > 0.3).all()
+
+
+@pytest.mark.promotes("flax", ranks=True)
+def test_nnx_statistics_are_carried_as_a_state_in_a_sweep_over_seeds():
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+
+    def problem(seed):
+        model = nnx.BatchNorm(3, momentum=0.5, rngs=nnx.Rngs(seed))
+        graph, params, rest = nnx.split(model, nnx.Param, ...)
+
+        def loss(params, X, state):
+            model = nnx.merge(graph, params, state, copy=True)
+            return jnp.mean(model(X) ** 2), nnx.split(model, nnx.Param, ...)[2]
+
+        return objective(loss, params, (np.float32(X),), batch_size=8, state=rest, seed=seed)
+
+    mean = {"mean": lambda params, state: state["mean"][...]}
+    runs = sweep(problem, gd(0.1), {"seed": [0, 1]}, steps=1, metrics=mean)
+    expected = [X[rows_and_key(seed, 0, 103, 8)[0]].mean(axis=0) / 2 for seed in (0, 1)]
+    assert_allclose(runs["mean"], expected, rtol=1e-5)

@@ -11,7 +11,8 @@ import pytest
 from numpy.testing import assert_allclose
 from optax import contrib
 
-from jaxgd import Status, objective, sweep
+import jaxgd
+from jaxgd import Status, objective, solve, sweep
 
 pytestmark = pytest.mark.promotes("optax", ranks=True)
 
@@ -147,6 +148,13 @@ def test_a_guarded_optimizer_trains_past_a_batch_whose_loss_is_nan(guarded, unop
     assert_allclose([run.x, run.value], [w, np.mean((w - y[1:]) ** 2)])
 
 
+def test_most_of_the_sample_may_be_such_batches(unoptimized_code):
+    batches = [(np.full(32, 1.0 if place == 7 else np.nan),) for place in range(8)]
+    problem = objective(lambda w, y: jnp.mean((w - y) ** 2), 0.0, batches=batches)
+    run = solve(problem, optax.apply_if_finite(optax.sgd(0.25), 10), steps=16)
+    assert (run.status, run.x) == (Status.COMPLETED, 0.75)
+
+
 def test_a_nan_that_the_guard_lets_through_ends_the_run(unoptimized_code):
     problem = objective(lambda w, y: jnp.mean(w / y * y), 0.0, (np.zeros(4),), batch_size=2)
     run = solve(problem, optax.apply_if_finite(optax.sgd(0.1), 2), steps=50)
@@ -184,6 +192,13 @@ def test_all_that_is_reported_is_of_the_weights_to_evaluate(name, unoptimized_co
     for b in (run.x["b"], run.metrics["b"], run.history["b"][-1]):
         assert_allclose(b, expected["b"], rtol=1e-5)
     assert_allclose([run.value, run.history["value"][-1]], loss(expected, X[0], Y[0]), rtol=1e-5)
+
+
+def test_a_schedule_free_optimizer_is_found_inside_wrappers(unoptimized_code):
+    inner = contrib.schedule_free_sgd(0.05)
+    wrapped = optax.apply_if_finite(optax.flatten(inner), 1)
+    run = solve(objective(loss, START, batches=batch), wrapped, steps=STEPS)
+    assert_allclose(run.x["w"], plain_loop("schedule_free_sgd", inner)["w"], rtol=1e-5)
 
 
 def test_a_search_after_a_preconditioner_gets_the_plain_gradient(unoptimized_code):

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import jax
 import optax
+from jax.flatten_util import ravel_pytree
 from optax import contrib
 
 from jaxgd.trees import Params
@@ -55,7 +56,11 @@ def result_at(x: Params, state: Any) -> Params:
 
 
 def _averaged(x: Params, state: contrib.ScheduleFreeState) -> Params:
-    """Inside `optax.partition` the state covers only some leaves."""
+    """Inside `optax.partition` the state covers only some leaves, and inside `optax.flatten`
+    it has them as one vector."""
+    if isinstance(state.z, jax.Array):
+        vector, unravel = ravel_pytree(x)
+        state = state._replace(z=unravel(state.z.ravel().astype(vector.dtype)))
 
     def is_masked(node: Any) -> bool:
         return isinstance(node, optax.MaskedNode)

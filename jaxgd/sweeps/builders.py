@@ -17,7 +17,7 @@ from jaxgd.sweeps.grid import Grid
 
 _TABLE_BYTES = 2**26
 _MOST_CORNERS = 16
-_REFUSALS = jax.errors.JAXTypeError, jax.errors.JAXIndexError
+_REFUSALS = jax.errors.JAXTypeError, jax.errors.JAXIndexError, ValueError  # the last is nnx.Rngs's
 
 
 class Table(NamedTuple):
@@ -143,10 +143,11 @@ class Family:
             positions = self.positions[first : first + rows]
             values = self._builder.traced_values(positions)
             columns = {name: Column(_as_traced(column)) for name, column in values.items()}
-            try:
-                tree = map_rows(lambda traced: fn(self._build(traced)), columns)
-            except _REFUSALS:  # it needs plain numbers, as optax's schedules do
-                tree = None
+            tree = None
+            # Under `vmap`, what any generator but Threefry draws for a seed depends on the others.
+            if "seed" not in values or jax.default_prng_impl.value == "threefry2x32":
+                with contextlib.suppress(*_REFUSALS):  # it may need plain numbers
+                    tree = map_rows(lambda traced: fn(self._build(traced)), columns)
             if tree is not None and not (self.makes_closures and _holds_function(tree)):
                 yield Table(positions, tree)
                 continue
