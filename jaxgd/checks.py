@@ -49,6 +49,11 @@ def at_least(name: str, value: Any, least: float, *, strictly: bool = False) -> 
     return value
 
 
+def positive(name: str, value: Any) -> Any:
+    """One finite number above 0."""
+    return at_least(name, value, 0, strictly=True)
+
+
 def whole_number(name: str, value: Any, least: int, most: int = LARGEST_COUNT) -> Any:
     """One whole number; 1e4 counts as one."""
     if is_traced(value):
@@ -109,7 +114,7 @@ def symmetric(name: str, matrix: Any) -> Any:
 
 def curvature_range(mu: Any, L: Any) -> tuple[Any, Any]:
     """The extreme eigenvalues, 0 < mu ≤ L."""
-    mu, L = at_least("mu", mu, 0, strictly=True), at_least("L", L, 0, strictly=True)
+    mu, L = positive("mu", mu), positive("L", L)
     if not is_traced(mu, L) and mu > L:
         raise ValueError(f"mu must not exceed L, but mu = {mu!r} and L = {L!r}")
     return mu, L

@@ -255,17 +255,17 @@ class L1Ball(_Sized):
 
 def ball(radius: Scalar = 1.0) -> Ball:
     """‖x‖₂ ≤ radius."""
-    return Ball(checks.at_least("radius", radius, 0, strictly=True))
+    return Ball(checks.positive("radius", radius))
 
 
 def l1_ball(radius: Scalar = 1.0) -> L1Ball:
     """‖x‖₁ ≤ radius."""
-    return L1Ball(checks.at_least("radius", radius, 0, strictly=True))
+    return L1Ball(checks.positive("radius", radius))
 
 
 def simplex(total: Scalar = 1.0) -> Simplex:
     """x ≥ 0 with Σx = total."""
-    return Simplex(checks.at_least("total", total, 0, strictly=True))
+    return Simplex(checks.positive("total", total))
 
 
 class Custom(Constraint):

@@ -168,15 +168,16 @@ def spells_array(node: Any) -> bool:
     return isinstance(node, list) and _list_shape(node) is not None
 
 
+def as_inexact(leaf: Any) -> Array:
+    """A float or complex array. Integers and booleans become floats."""
+    leaf = jnp.asarray(leaf)
+    return leaf if jnp.issubdtype(leaf.dtype, jnp.inexact) else leaf.astype(float)
+
+
 def as_floats(tree: Any) -> Any:
-    """A user's numbers as float or complex arrays."""
-
-    def convert(leaf: Any) -> Array:
-        leaf = jnp.array(leaf)
-        return leaf if jnp.issubdtype(leaf.dtype, jnp.inexact) else leaf.astype(float)
-
+    """A copy of a user's numbers, as float or complex arrays."""
     with jax.ensure_compile_time_eval():
-        return jax.tree.map(convert, tree, is_leaf=spells_array)
+        return jax.tree.map(lambda leaf: as_inexact(jnp.array(leaf)), tree, is_leaf=spells_array)
 
 
 def as_pytree(fn: Callable[..., T]) -> Callable[..., T]:

@@ -38,11 +38,8 @@ def _probing_size(ray: Ray) -> Array:
     """A first step that is short beside x, yet long enough to show the curvature."""
     extent, length = 0 if ray.x is None else trees.norm(ray.x), trees.norm(ray.direction)
     share = trees.epsilon(ray.direction) ** (1 / 3)
-    return (
-        share
-        * jnp.where(extent > 0, jnp.maximum(extent, share), 1)
-        / jnp.where(length > 0, length, 1)
-    )
+    distance = share * jnp.where(extent > 0, jnp.maximum(extent, share), 1)
+    return distance / jnp.where(length > 0, length, 1)
 
 
 class AdaptiveStep(StepRule):

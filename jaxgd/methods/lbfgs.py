@@ -95,7 +95,7 @@ class LBFGS(Method):
 
     def step(self, x: Params, state: LBFGSState, oracle: Oracle) -> Step:
         local = oracle if oracle.penalty is None else _in_orthant(x, oracle)
-        box, sizes = local.constraint, rule(self.step_size)
+        box = local.constraint
         flat, unravel = trees.ravel_real(x)
         grad, pull = trees.flat(oracle.grad), trees.flat(local.grad)
         s, y, free = flat - state.x, grad - state.grad, state.free
@@ -124,10 +124,10 @@ class LBFGS(Method):
         direction = jnp.where(flat - direction == flat, 0, direction)
 
         ray = Ray(x, unravel(direction), local, demand=1e-4)
-        choice = sizes.choose(ray, sizes.init(x) if sizes.adaptive else state.step_size)
+        choice = rule(self.step_size).choose_afresh(ray, state.step_size)
         patience = state.patience.after(local.known_value, trees.max_abs(open_pull))
         # A search that fails or leaves x as it is may be the memory's fault: try once without.
-        lost = jnp.asarray(False) if choice.failed is None else choice.failed
+        lost = choice.has_failed
         lost |= jnp.all(flat + trees.flat(ray.trial(choice.size)[1]) == flat)
         choice = choice._replace(failed=(lost & state.restart) | patience.has_ended)
         # Until there is a pair, the searches set the scale.

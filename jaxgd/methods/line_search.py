@@ -20,12 +20,8 @@ from jaxgd.oracle import Evaluation, Oracle
 from jaxgd.trees import Params, Scalar
 
 
-def _positive(name: str) -> partial[Scalar]:
-    return partial(checks.at_least, name, least=0, strictly=True)
-
-
 def optional_size(initial: Scalar | None) -> Scalar | None:
-    return None if initial is None else _positive("initial")(initial)
+    return None if initial is None else checks.positive("initial", initial)
 
 
 def value_noise(oracle: Oracle) -> Array:
@@ -42,7 +38,7 @@ def _capped(size: Array) -> Array:
 
 
 class LineSearch(StepRule):
-    initial: Scalar = eqx.field(default=1.0, converter=_positive("initial"))
+    initial: Scalar = eqx.field(default=1.0, converter=partial(checks.positive, "initial"))
 
     def init(self, x: Params) -> Array:
         return jnp.asarray(0 if self.initial is None else self.initial).astype(trees.real_dtype(x))
@@ -152,7 +148,7 @@ class Doubling(LineSearch):
     5.0
     """
 
-    rtol: Scalar = eqx.field(default=1e-3, converter=_positive("rtol"))
+    rtol: Scalar = eqx.field(default=1e-3, converter=partial(checks.positive, "rtol"))
 
     def choose(self, path: Path, state: Array) -> Choice:
         if path.oracle.penalty is not None:

@@ -52,9 +52,7 @@ class LevenbergMarquardt(Method):
     [1. 1.]
     """
 
-    damping: Scalar = eqx.field(
-        default=1e-3, converter=partial(checks.at_least, "damping", least=0, strictly=True)
-    )
+    damping: Scalar = eqx.field(default=1e-3, converter=partial(checks.positive, "damping"))
 
     has_linear_rate: ClassVar[bool] = False
     own_geometry: ClassVar[bool] = True

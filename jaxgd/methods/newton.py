@@ -49,14 +49,14 @@ class Newton(Method):
         return NewtonState(zero, zero + jnp.inf, rule(self.step_size).init(x))
 
     def step(self, x: Params, state: NewtonState, oracle: Oracle) -> Step:
-        length, sizes = trees.norm(oracle.grad), rule(self.step_size)
+        length = trees.norm(oracle.grad)
         first = jnp.where(state.first_grad_norm > 0, state.first_grad_norm, length)
         # An iterative solve need only keep pace with the gradient to converge quadratically.
         direction = oracle.function.newton_direction(
             x, oracle.grad, jnp.minimum(0.1, length / first)
         )
         ray = Ray(x, direction, oracle, demand=0.25)
-        choice = sizes.choose(ray, sizes.init(x) if sizes.adaptive else state.step_size)
+        choice = rule(self.step_size).choose_afresh(ray, state.step_size)
 
         # At the rounding floor the steps are noise, which may stay far above an ulp of x.
         decrement = trees.dot(oracle.grad, direction)
@@ -110,7 +110,7 @@ class LaggedNewton(Method):
 
     def step(self, x: Params, state: LaggedState, oracle: Oracle) -> Step:
         flat, unravel = trees.ravel_real(x)
-        grad, sizes = trees.flat(oracle.grad), rule(self.step_size)
+        grad = trees.flat(oracle.grad)
         fresh = state.patience.steps == state.due
         inverse = lax.cond(
             fresh,
@@ -118,10 +118,10 @@ class LaggedNewton(Method):
             lambda: bfgs_update(state.inverse, flat - state.x, grad - state.grad),
         )
         ray = Ray(x, unravel(matmul(inverse, grad)), oracle, demand=1e-4)
-        choice = sizes.choose(ray, sizes.init(x) if sizes.adaptive else state.step_size)
+        choice = rule(self.step_size).choose_afresh(ray, state.step_size)
         patience = state.patience.after(oracle.known_value, trees.max_abs(grad))
         # A failed search may be the fault of the updates, so it is tried once more without.
-        lost = jnp.asarray(False) if choice.failed is None else choice.failed
+        lost = choice.has_failed
         due = jnp.where(lost, patience.steps, jnp.where(fresh, 2 * state.due + 1, state.due))
         choice = choice._replace(failed=(lost & fresh) | patience.has_ended)
         return choice.along(ray, LaggedState(flat, grad, inverse, due, patience, choice.state))

@@ -85,6 +85,10 @@ class Choice(NamedTuple):
     evaluation: Evaluation | None = None
     trials: Trials | None = None
 
+    @property
+    def has_failed(self) -> Array:
+        return jnp.asarray(False) if self.failed is None else self.failed
+
     def or_failed(self, failed: Array) -> "Choice":
         return self._replace(failed=failed if self.failed is None else failed | self.failed)
 
@@ -117,6 +121,13 @@ class StepRule(eqx.Module):
 
     @abc.abstractmethod
     def choose(self, path: Path, state: Any) -> Choice: ...
+
+    def choose_afresh(self, ray: Ray, state: Any) -> Choice:
+        """`choose` for a direction that is scaled already, such as Newton's.
+
+        A search then starts from its `initial` every time. A schedule still counts its steps.
+        """
+        return self.choose(ray, self.init(ray.x) if self.adaptive else state)
 
 
 StepSize: TypeAlias = Scalar | StepRule
@@ -209,7 +220,7 @@ def horizon_step(R: Scalar, G: Scalar, T: int) -> Scalar:
 
     That holds on any convex function with ‖x₀ − x*‖ ≤ R and subgradients of norm at most G.
     """
-    R, G = checks.at_least("R", R, 0), checks.at_least("G", G, 0, strictly=True)
+    R, G = checks.at_least("R", R, 0), checks.positive("G", G)
     return R / (G * checks.whole_number("T", T, 1) ** 0.5)
 
 

@@ -26,7 +26,7 @@ class NonlinearLeastSquares(Objective):
 
     def residuals(self, x: Params) -> Array:
         """All of them, as one real vector."""
-        parts = jax.tree.map(_as_inexact, self.fn(self.restore(x), *self.args))
+        parts = jax.tree.map(trees.as_inexact, self.fn(self.restore(x), *self.args))
         if not trees.size(parts):
             raise ValueError(f"residual must return at least one number, but it returned {parts}")
         return trees.flat(parts)
@@ -99,11 +99,6 @@ class NonlinearLeastSquares(Objective):
             is_singular=newton.is_singular & ~usable,
             unresolved=jax.tree.map(lambda v: jnp.where(usable, 0, v), newton.unresolved),
         )
-
-
-def _as_inexact(leaf: Any) -> Array:
-    leaf = jnp.asarray(leaf)
-    return leaf if jnp.issubdtype(leaf.dtype, jnp.inexact) else leaf.astype(float)
 
 
 def _can_factor(residuals: Any, x: Array) -> bool:

@@ -147,7 +147,7 @@ def max_stable_step(method: Any, L: Scalar) -> Any:
     >>> print(jaxgd.theory.max_stable_step(jaxgd.heavy_ball(1, 0.5), L=4))
     0.75
     """
-    L = checks.at_least("L", L, 0, strictly=True)
+    L = checks.positive("L", L)
     if not hasattr(method, "step_size") or isinstance(method.step_size, Periodic):
         raise TypeError(
             "method has no single step_size; its own steps are stable up to "
@@ -208,7 +208,7 @@ def gap_bounds(error_norm: Any, mu: Scalar, L: Scalar) -> tuple[Any, Any]:
 
 def error_bound(grad_norm: Any, mu: Scalar) -> Any:
     """A certificate: the distance to the minimiser is at most ‖g‖/μ."""
-    return grad_norm / checks.at_least("mu", mu, 0, strictly=True)
+    return grad_norm / checks.positive("mu", mu)
 
 
 def gap_after(gap: Any, rate: Any, steps: Any) -> Any:
