@@ -8,13 +8,13 @@ import optax
 from jax import Array, lax
 
 from jaxgd import trees
-from jaxgd.scaling import Scaling, Witness, equilibrate, hessian_columns, scaling_of, scatter
+from jaxgd.scaling import EarlyExit, Scaling, equilibrate, hessian_columns, pseudorandom, scaling_of
 from jaxgd.trees import Params, Scalar
 
 _MAX_DENSE_DIM = 48
 _SOFT = 2 / 3  # a curvature under ε to this power, beside the largest, may be that of a symmetry
 _RESOLVED = 4  # epsilons; a curvature under this is rounding
-_LOOKS = 10  # products spent looking for negative curvature
+_SADDLE_PRODUCTS = 10  # products spent looking for negative curvature
 
 
 class Correction(NamedTuple):
@@ -50,7 +50,7 @@ def newton_correction(
         return conjugate_gradients(hvp, grad, x, radius, value=value, refuse_saddle=True)
     eps, wanted = trees.epsilon(grad), jnp.asarray(radius >= 0)
     hessian, finished = hessian_columns(
-        trees.on_flat(hvp, grad), point, wanted, _beyond(radius, vector)
+        trees.on_flat(hvp, grad), point, wanted, _exceeds_radius(radius, vector)
     )
     scaling = scaling_of(hessian, point)
     scales, is_empty = scaling.divisors, scaling.scales == 0
@@ -64,8 +64,8 @@ def newton_correction(
     x_norm, slope = jnp.sqrt(jnp.sum(jnp.stack([point * scaling.scales, slopes]) ** 2, axis=1))
     rounding, is_harmless = _null_slope(value, x_norm, eps)
     # Beside a curved valley of minima a null direction has some curvature, but next to no slope.
-    off_floor = 2 * slope / jnp.where(x_norm > 0, x_norm, 1)
-    curved = shares > _RESOLVED * eps + off_floor
+    valley_curvature = 2 * slope / jnp.where(x_norm > 0, x_norm, 1)
+    curved = shares > _RESOLVED * eps + valley_curvature
     singular, level, explained = jnp.stack(
         [
             ~soft | (abs(slopes) <= jnp.where(curved, rounding / 64, rounding)),
@@ -84,14 +84,14 @@ def newton_correction(
     return Correction(unravel(solution), complete, saddle, vector, scaling, unresolved, *kind)
 
 
-def _beyond(radius: Scalar, grad: Array) -> Witness:
+def _exceeds_radius(radius: Scalar, grad: Array) -> EarlyExit:
     """g·v = δ·Hv bounds δ from below, so most points that are far off cost a single product."""
 
-    def shows(v: Array, product: Array) -> Array:
+    def exceeds(v: Array, product: Array) -> Array:
         slope, length = jnp.stack([grad * v, abs(product)]).sum(axis=1)
         return (length > 0) & (abs(slope) > radius * length)
 
-    return shows
+    return exceeds
 
 
 def _null_slope(value: Scalar | None, x_norm: Array, eps: float) -> tuple[Array, Array]:
@@ -120,7 +120,7 @@ class _State(NamedTuple):
     least: Array  # its norm
     curvature: Array  # the largest seen
     products: Array
-    looks_left: Array  # counts down once the solve has ended
+    searches_left: Array  # counts down once the solve has ended
     softened: Array  # the solve has gone along a soft direction, so H has no clear null space
     complete: Array
     saddle: Array
@@ -156,7 +156,7 @@ def conjugate_gradients(
     (vector, unravel), point, eps = trees.ravel_real(grad), trees.flat(x), trees.epsilon(grad)
     product_of = trees.on_flat(hvp, grad)
     scaling, going = equilibrate(
-        product_of, point, jnp.asarray(radius >= 0), _beyond(radius, vector)
+        product_of, point, jnp.asarray(radius >= 0), _exceeds_radius(radius, vector)
     )
     scales = scaling.divisors
     length, x_norm = trees.norm(vector / scales), trees.norm(point * scaling.scales)
@@ -165,41 +165,41 @@ def conjugate_gradients(
     tolerance = jnp.maximum(rtol, jnp.clip(eps * x_norm / unit / 100, eps**0.75, 1e-2))
     null_slope, is_harmless = _null_slope(value, x_norm, eps)
     rounding = vector.size**0.5 * null_slope / unit
-    budget, looks = 10 * vector.size + 20, min(vector.size, _LOOKS) * refuse_saddle
+    budget, searches = 10 * vector.size + 20, min(vector.size, _SADDLE_PRODUCTS) * refuse_saddle
 
     def refine(last: _State) -> _State:
-        looking, direction = last.looks_left > 0, last.direction
+        searching, direction = last.searches_left > 0, last.direction
         product = product_of(direction / scales) / scales
         squares = [direction * product, direction**2, last.residual**2]
         form, squared, before = jnp.stack(squares).sum(axis=1)
         share = form / (last.curvature * squared)
         singular = ~(share > eps**_SOFT) & (is_harmless | ~last.softened) & (last.least <= rounding)
-        moves = (share > _RESOLVED * eps) & (looking | ~singular)
+        moves = (share > _RESOLVED * eps) & (searching | ~singular)
         step = jnp.where(moves, before / form, 0)
-        solution = last.solution + jnp.where(looking, 0, step) * direction
+        solution = last.solution + jnp.where(searching, 0, step) * direction
         residual = last.residual - jnp.where(moves, step * product, 0)
         lengths = jnp.stack([residual**2, (solution * unit / scales) ** 2]).sum(axis=1)
         after, extent = jnp.sqrt(lengths)
 
-        better = ~looking & (after < last.least)
+        better = ~searching & (after < last.least)
         best = jnp.where(better, jnp.stack([solution, residual]), last.best)
-        solved = ~looking & (singular | (after <= tolerance))
+        solved = ~searching & (singular | (after <= tolerance))
         saddle = _is_negative(share, eps)
-        solving = ~looking & ~solved & moves & (last.products < budget) & ~(extent > radius)
-        looks_left = jnp.where(
-            looking, jnp.where(moves, last.looks_left - 1, 0), jnp.where(solved, looks, 0)
+        solving = ~searching & ~solved & moves & (last.products < budget) & ~(extent > radius)
+        searches_left = jnp.where(
+            searching, jnp.where(moves, last.searches_left - 1, 0), jnp.where(solved, searches, 0)
         )
         direction = residual + after**2 / before * direction
         if refuse_saddle:
-            arbitrary = jnp.where(scaling.scales > 0, scatter(point, 0), 0)
+            arbitrary = jnp.where(scaling.scales > 0, pseudorandom(point, 0), 0)
             residual, direction = trees.where(solved, (arbitrary,) * 2, (residual, direction))
         return _State(
             *(solution, residual, direction, best, jnp.where(better, after, last.least)),
-            *(jnp.fmax(last.curvature, form / squared), last.products + 1, looks_left),
+            *(jnp.fmax(last.curvature, form / squared), last.products + 1, searches_left),
             softened=last.softened | (share <= eps**_SOFT),
-            complete=(solved | looking) & ~saddle,
+            complete=(solved | searching) & ~saddle,
             saddle=saddle,
-            going=(solving | (looks_left > 0)) & ~saddle,
+            going=(solving | (searches_left > 0)) & ~saddle,
         )
 
     zero, start, no = jnp.zeros_like(vector), vector / scales / unit, jnp.asarray(False)

@@ -147,14 +147,14 @@ class Function(eqx.Module):
         """∇²f(x)⁻¹·grad, made to lead downhill. An iterative solve may stop at `rtol`."""
         length = trees.norm(grad)
         # With no curvature to go by, try a step as long as x.
-        blind = jnp.where(length > 0, (1 + trees.norm(x)) / length, 0)
+        flat_step = jnp.where(length > 0, (1 + trees.norm(x)) / length, 0)
         if trees.size(x) > MAX_FACTORED_DIM:
             found = conjugate_gradients(lambda v: self.hvp(x, v), grad, x, jnp.inf, rtol).vector
         else:
             vector, unravel = trees.ravel_real(grad)
-            found = unravel(downhill_solve(self.hessian(x), vector, blind))
+            found = unravel(downhill_solve(self.hessian(x), vector, flat_step))
         size = trees.max_abs(found)
-        return trees.where((size > 0) & (size < jnp.inf), found, trees.scale(blind, grad))
+        return trees.where((size > 0) & (size < jnp.inf), found, trees.scale(flat_step, grad))
 
 
 def diagonal_of(linear: Callable[[Params], Params], x: Params) -> Params:
@@ -168,14 +168,16 @@ def diagonal_of(linear: Callable[[Params], Params], x: Params) -> Params:
     return unravel(jax.lax.map(entry, jnp.arange(vector.size), batch_size=64))
 
 
-def downhill_solve(hessian: Array, grad: Array, blind: Array) -> Array:
+def downhill_solve(hessian: Array, grad: Array, flat_step: Array) -> Array:
     """|H|⁻¹·grad, after scaling H so that units cannot pass for flatness."""
     entries, eps = jnp.abs(hessian), trees.epsilon(grad)
     rows, sizes = entries.max(axis=1), jnp.diag(entries)
     # In an indefinite matrix a diagonal entry may be too small to say anything of the unit.
     outweighed = eps**0.25 * entries > jnp.outer(jnp.sqrt(sizes), jnp.sqrt(sizes))
     sizes = jnp.where(outweighed.any(axis=1), jnp.maximum(sizes, eps**0.5 * rows), sizes)
-    scales = jnp.where(rows > 0, sizes, jnp.where(rows.max() > 0, rows.max(), 1 / blind)) ** -0.5
+    scales = (
+        jnp.where(rows > 0, sizes, jnp.where(rows.max() > 0, rows.max(), 1 / flat_step)) ** -0.5
+    )
     eigenvalues, vectors = jnp.linalg.eigh(scales[:, None] * hessian * scales[None, :])
     curvature, top = jnp.abs(eigenvalues), jnp.maximum(jnp.abs(eigenvalues).max(), 1)
     curvature = jnp.where(curvature > 16 * eps * top, curvature, top)

@@ -33,9 +33,11 @@ class Penalty(eqx.Module):
         """The penalty for a vector whose last entry is an intercept."""
         return self
 
-    def _gap(self, x: Params, grad: Params) -> tuple[Array, Params, Callable[[Params], Params]]:
+    def _prox_step(
+        self, x: Params, grad: Params
+    ) -> tuple[Array, Params, Callable[[Params], Params]]:
         """A step size set by x, not by f; how far that step moves; and the prox's Jacobian."""
-        size = trees.reach(x, grad)
+        size = trees.length_ratio(x, grad)
         landed, jacobian = jax.linearize(
             lambda z: self.prox(z, size), trees.add_scaled(x, -size, grad)
         )
@@ -43,23 +45,25 @@ class Penalty(eqx.Module):
 
     def stationarity(self, x: Params, grad: Params) -> Params:
         """What the penalty leaves of the gradient. It vanishes at a minimiser of f + h."""
-        size, gap, _ = self._gap(x, grad)
-        return trees.scale(1 / size, gap)
+        size, move, _ = self._prox_step(x, grad)
+        return trees.scale(1 / size, move)
 
     def correction(
         self, x: Params, grad: Params, value: Array, hvp: Callable[[Params], Params], radius: Scalar
     ) -> Correction:
         """The Newton correction for the fixed point of a proximal gradient step."""
-        size, gap, jacobian = self._gap(x, grad)
-        system = through_prox(jacobian, lambda v: trees.scale(size, hvp(v)), gap)
-        reach = jnp.where(trees.norm(gap) * trees.epsilon(x) ** 0.5 <= radius, jnp.inf, -1)
-        found = newton_correction(system.matrix, system.target, x, reach, None)
-        vector, pull = system.solution(found.vector), trees.flat(gap) / size
+        size, move, jacobian = self._prox_step(x, grad)
+        system = through_prox(jacobian, lambda v: trees.scale(size, hvp(v)), move)
+        limit = jnp.where(trees.norm(move) * trees.epsilon(x) ** 0.5 <= radius, jnp.inf, -1)
+        found = newton_correction(system.matrix, system.target, x, limit, None)
+        vector, pull = system.solution(found.vector), trees.flat(move) / size
         return found._replace(vector=vector, grad=pull, scaling=None)
 
     def is_open_towards(self, x: Params, direction: Params) -> Array:
         """Whether the penalty never grows from x in this direction."""
-        far = trees.add_scaled(x, trees.reach(x, direction) / trees.epsilon(x) ** 0.25, direction)
+        far = trees.add_scaled(
+            x, trees.length_ratio(x, direction) / trees.epsilon(x) ** 0.25, direction
+        )
         return self(far) <= 2 * self(x)
 
 

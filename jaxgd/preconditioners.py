@@ -15,7 +15,7 @@ from jax.flatten_util import ravel_pytree
 
 from jaxgd import checks, trees
 from jaxgd.oracle import Function
-from jaxgd.scaling import WIDE, equilibrate
+from jaxgd.scaling import BADLY_SCALED, equilibrate
 from jaxgd.trees import Params
 
 
@@ -63,7 +63,7 @@ class Equilibrated(Jacobi):
         scaling, _ = equilibrate(hvp, flat, jnp.asarray(True))
         inverse = scaling.divisors**-2
         # The estimate is rough, and would spoil the spectrum of a matrix that needs none.
-        return unravel(jnp.where(inverse.max() > WIDE * inverse.min(), inverse, 1))
+        return unravel(jnp.where(inverse.max() > BADLY_SCALED * inverse.min(), inverse, 1))
 
 
 class _Diagonal(Preconditioner):

@@ -8,9 +8,9 @@ import numpy as np
 from jax import Array, lax
 
 Linear = Callable[[Array], Array]
-Witness = Callable[[Array, Array], Array]
+EarlyExit = Callable[[Array, Array], Array]
 
-WIDE = 1e3
+BADLY_SCALED = 1e3
 """Curvatures that differ by more than this are taken to come from the units of the unknowns."""
 _HALVINGS = 6  # each halves the error in the logarithm of a scale
 _AVERAGED = 4
@@ -37,7 +37,7 @@ class Scaling(NamedTuple):
         return jnp.maximum(abs(x), self.terms / self.divisors / self.divisors)
 
 
-def scatter(like: Array, seed: Array | int) -> Array:
+def pseudorandom(like: Array, seed: Array | int) -> Array:
     """Numbers of either sign and of sizes from ½ to 1, in no pattern that a problem would share."""
     index = jnp.arange(1, like.size + 1, dtype=jnp.uint32)
     mixed = (index + jnp.asarray(seed, jnp.uint32) * jnp.uint32(40503)) * jnp.uint32(2654435761)
@@ -50,7 +50,7 @@ def _never(v: Array, product: Array) -> Array:
 
 
 def hessian_columns(
-    hvp: Linear, x: Array, wanted: Array, gives_up: Witness = _never
+    hvp: Linear, x: Array, wanted: Array, gives_up: EarlyExit = _never
 ) -> tuple[Array, Array]:
     """The Hessian as a matrix, and whether it is finished. See `equilibrate`."""
 
@@ -81,7 +81,7 @@ class _State(NamedTuple):
 
 
 def equilibrate(
-    hvp: Linear, x: Array, wanted: Array, gives_up: Witness = _never
+    hvp: Linear, x: Array, wanted: Array, gives_up: EarlyExit = _never
 ) -> tuple[Scaling, Array]:
     """The `Scaling` at x, and whether it is finished.
 
@@ -99,7 +99,7 @@ def equilibrate(
         return scaling_of(hessian, x), finished
 
     def measure(last: _State) -> _State:
-        signs, sizing = scatter(x, last.products), last.products >= _HALVINGS + _AVERAGED
+        signs, sizing = pseudorandom(x, last.products), last.products >= _HALVINGS + _AVERAGED
         probe = signs * jnp.where(sizing, x, 1 / last.scales)
         product = hvp(probe)
         weight = 1 / jnp.maximum(last.products - _HALVINGS + 2, 1).astype(x.dtype)

@@ -14,7 +14,7 @@ from jax.flatten_util import ravel_pytree
 
 from jaxgd import checks, tracing, trees
 from jaxgd.krylov import Correction, newton_correction
-from jaxgd.scaling import scatter
+from jaxgd.scaling import pseudorandom
 from jaxgd.trees import Params, Scalar
 
 __all__ = ["Constraint", "ball", "box", "custom", "l1_ball", "non_negative", "simplex"]
@@ -42,11 +42,11 @@ class Constraint(eqx.Module):
 
     def face(self, x: Params, grad: Params) -> Face:
         """From the projection alone, by steps x − t·g whose length is set by x, not by f."""
-        t, eps = trees.reach(x, grad), trees.epsilon(x)
+        t, eps = trees.length_ratio(x, grad), trees.epsilon(x)
 
         def mapping(t: Array) -> Params:
-            landed = self(trees.add_scaled(x, -t, grad))
-            return trees.scale(1 / t, optax.tree.sub(x, landed))
+            projected = self(trees.add_scaled(x, -t, grad))
+            return trees.scale(1 / t, optax.tree.sub(x, projected))
 
         # A large blocked entry makes the first step too short to move the others.
         near, far = mapping(t), mapping(t / eps)
@@ -68,13 +68,13 @@ class Constraint(eqx.Module):
         """The Newton correction along the face that x lies on."""
         residual, along, curvature, bending = self.face(x, grad)
         # Any curvature will do across the face, but a large one would make the face look flat.
-        probe = trees.ravel_real(x)[1](scatter(trees.flat(x), 0))
+        probe = trees.ravel_real(x)[1](pseudorandom(trees.flat(x), 0))
         sample = along(probe)
         across = trees.norm(along(hvp(sample))) / trees.norm(probe) + curvature
         # On a flat face `along` shortens by rounding alone, which `bending` would blow up.
         shortened = trees.norm(optax.tree.sub(sample, along(sample))) / trees.norm(probe)
         bending = jnp.where(shortened > 64 * trees.epsilon(x), bending, 0)
-        across = jnp.where(across > 0, across, 1 / trees.reach(x, residual))
+        across = jnp.where(across > 0, across, 1 / trees.length_ratio(x, residual))
 
         def reduced(v: Params) -> Params:
             tangent = along(v)
@@ -86,7 +86,9 @@ class Constraint(eqx.Module):
 
     def is_open_towards(self, x: Params, direction: Params) -> Array:
         """Whether the set goes on for ever from x in this direction."""
-        far = trees.add_scaled(x, trees.reach(x, direction) / trees.epsilon(x) ** 2, direction)
+        far = trees.add_scaled(
+            x, trees.length_ratio(x, direction) / trees.epsilon(x) ** 2, direction
+        )
         return trees.norm(optax.tree.sub(self(far), far)) <= 1e-4 * trees.norm(far)
 
 
@@ -207,12 +209,12 @@ class Ball(_Sized):
     def face(self, x: Params, grad: Params) -> Face:
         length = trees.norm(x)
         normal = trees.scale(jnp.where(self._is_reached(x, length), 1 / length, 0), x)
-        push = jnp.maximum(-trees.dot(grad, normal), 0)
+        multiplier = jnp.maximum(-trees.dot(grad, normal), 0)
 
         def along(v: Params) -> Params:
-            return trees.add_scaled(v, jnp.where(push > 0, -trees.dot(v, normal), 0), normal)
+            return trees.add_scaled(v, jnp.where(multiplier > 0, -trees.dot(v, normal), 0), normal)
 
-        return Face(trees.add_scaled(grad, push, normal), along, push / self._extent(x))
+        return Face(trees.add_scaled(grad, multiplier, normal), along, multiplier / self._extent(x))
 
 
 def _onto_simplex(vector: Array, total: Scalar) -> Array:
@@ -246,11 +248,11 @@ class L1Ball(_Sized):
     def face(self, x: Params, grad: Params) -> Face:
         vector, g = ravel_pytree(x)[0], ravel_pytree(grad)[0]
         signs = jnp.sign(jnp.where(vector == 0, -g, vector))
-        push = jnp.maximum(-jnp.mean(g * signs, where=vector != 0), 0)
-        push = jnp.where(self._is_reached(x, abs(vector).sum()), push, 0)
-        free = (vector != 0) | (abs(g) >= push)
-        normal = jnp.where(free & (push > 0), signs, 0)
-        return _flat_face(x, jnp.where(free, g + push * signs, 0), free, normal)
+        multiplier = jnp.maximum(-jnp.mean(g * signs, where=vector != 0), 0)
+        multiplier = jnp.where(self._is_reached(x, abs(vector).sum()), multiplier, 0)
+        free = (vector != 0) | (abs(g) >= multiplier)
+        normal = jnp.where(free & (multiplier > 0), signs, 0)
+        return _flat_face(x, jnp.where(free, g + multiplier * signs, 0), free, normal)
 
 
 def ball(radius: Scalar = 1.0) -> Ball:

@@ -119,7 +119,7 @@ def norm(tree: Params) -> Array:
     return unit * jnp.sqrt(dot(scaled, scaled))
 
 
-def reach(x: Params, direction: Params) -> Array:
+def length_ratio(x: Params, direction: Params) -> Array:
     """The multiple of `direction` that is as long as x; a length of zero counts as 1."""
     own, other = (jnp.where(n > 0, n, 1) for n in (norm(x), norm(direction)))
     return own / other
@@ -135,8 +135,8 @@ def cast_like(tree: Any, model: Any) -> Any:
 
     def cast(leaf: Any, like: Any) -> Array:
         dtype, own = jax.typeof(like).dtype, jax.typeof(leaf)
-        is_firm = isinstance(leaf, Array) and own.dtype == dtype and not own.weak_type
-        return leaf if is_firm else jnp.asarray(leaf).astype(dtype)
+        is_cast = isinstance(leaf, Array) and own.dtype == dtype and not own.weak_type
+        return leaf if is_cast else jnp.asarray(leaf).astype(dtype)
 
     return jax.tree.map(cast, tree, model)
 

@@ -60,13 +60,13 @@ class ConjugateGradients(Method):
         beta = jnp.where(restart, 0, (length / state.length) ** 2)
         direction = trees.add_scaled(scaled, beta, state.direction)
         extent = jnp.where(norm > 0, trees.norm(direction), 1)
-        heading = trees.scale(1 / extent, direction)
-        product = oracle.function.hvp(x, heading)
-        curvature = trees.dot(heading, product)
+        unit_direction = trees.scale(1 / extent, direction)
+        product = oracle.function.hvp(x, unit_direction)
+        curvature = trees.dot(unit_direction, product)
         distance = jnp.where(curvature > 0, length / extent * length / curvature, 0)
         residual = trees.add_scaled(residual, -distance, product)
         return Step(
-            increment=trees.scale(-distance, heading),
+            increment=trees.scale(-distance, unit_direction),
             state=ConjugateState(residual, direction, length, least, futile),
             failed=(distance == 0) | (futile > _MAX_RESTARTS),
         )

@@ -63,10 +63,10 @@ class AdaptiveStep(StepRule):
 
     def choose(self, path: Path, state: LastStep) -> Choice:
         ray = _gradient_ray(path, "adaptive")
-        turn = trees.norm(optax.tree.sub(ray.direction, state.grad))
-        local = trees.norm(state.change) / (2 * jnp.where(turn > 0, turn, 1))
+        grad_change = trees.norm(optax.tree.sub(ray.direction, state.grad))
+        local = trees.norm(state.change) / (2 * jnp.where(grad_change > 0, grad_change, 1))
         # The second step may grow freely, unless f has been linear so far.
-        free = jnp.where(turn > 0, local, 2 * state.size)
+        free = jnp.where(grad_change > 0, local, 2 * state.size)
         grown = jnp.sqrt(1 + state.size / jnp.where(state.past > 0, state.past, 1)) * state.size
         size = jnp.where(state.past > 0, jnp.minimum(grown, free), free)
         first = _probing_size(ray) if self.initial is None else ray.oracle.real(self.initial)
@@ -103,7 +103,7 @@ class BarzilaiBorwein(StepRule):
         ray, oracle = _gradient_ray(path, "barzilai_borwein"), path.oracle
         here = oracle.here
 
-        def height(x: Params, value: Array) -> Array:
+        def penalised(x: Params, value: Array) -> Array:
             return oracle.real(value) + oracle.real(oracle.penalty(x) if oracle.penalty else 0)
 
         curvature = trees.dot(state.change, optax.tree.sub(ray.direction, state.grad))
@@ -111,7 +111,7 @@ class BarzilaiBorwein(StepRule):
             curvature > 0, trees.dot(state.change, state.change) / curvature, 4 * state.size
         )
         size = jnp.where((size > 0) & (size < jnp.inf), size, _probing_size(ray))
-        values = jnp.append(state.past[1:], height(ray.x, here.value))
+        values = jnp.append(state.past[1:], penalised(ray.x, here.value))
         ceiling = values.max() + value_noise(oracle)
 
         def halve(last: _Trial) -> _Trial:
@@ -120,7 +120,7 @@ class BarzilaiBorwein(StepRule):
             wanted = 2e-4 * trees.dot(change, change) / last.size
             if oracle.unconditioned_grad is not None:
                 wanted = -1e-4 * trees.dot(here.grad, change)
-            accepted = height(point, there.value) <= ceiling - wanted
+            accepted = penalised(point, there.value) <= ceiling - wanted
             return _Trial(last.size / 2, there, accepted, last.trials + 1)
 
         def undecided(last: _Trial) -> Array:

@@ -64,13 +64,13 @@ class Fista(Method):
             raise ValueError("fista takes no preconditioner: use nesterov, or standardize the data")
         t = (1 + jnp.sqrt(1 + 4 * state.t**2)) / 2
         momentum = jnp.maximum(state.t - 1, 0) / t
-        leap = trees.scale(momentum, optax.tree.sub(x, state.x))
-        y, here = optax.tree.add(x, leap), oracle.here
+        extrapolation = trees.scale(momentum, optax.tree.sub(x, state.x))
+        y, here = optax.tree.add(x, extrapolation), oracle.here
         if oracle.function.is_quadratic:
-            turn = trees.scale(momentum, optax.tree.sub(here.grad, state.grad))
-            rise = trees.dot(trees.add_scaled(here.grad, 0.5, turn), leap)
+            grad_change = trees.scale(momentum, optax.tree.sub(here.grad, state.grad))
+            rise = trees.dot(trees.add_scaled(here.grad, 0.5, grad_change), extrapolation)
             there = Evaluation(
-                here.value + rise.astype(here.value.dtype), optax.tree.add(here.grad, turn)
+                here.value + rise.astype(here.value.dtype), optax.tree.add(here.grad, grad_change)
             )
         else:
             there = oracle.function.evaluate(y)

@@ -97,45 +97,45 @@ class LBFGS(Method):
         local = oracle if oracle.penalty is None else _in_orthant(x, oracle)
         box = local.constraint
         flat, unravel = trees.ravel_real(x)
-        grad, pull = trees.flat(oracle.grad), trees.flat(local.grad)
+        grad, smooth_grad = trees.flat(oracle.grad), trees.flat(local.grad)
         s, y, free = flat - state.x, grad - state.grad, state.free
         if isinstance(oracle.penalty, penalties.ElasticNet):
             y += trees.flat(oracle.penalty.hvp(unravel(s)))
         if isinstance(box, sets.Box):
             y = jnp.where(free | (s != 0), y, 0)
-            open_pull = trees.flat(box.stationarity(x, local.grad))
+            free_grad = trees.flat(box.stationarity(x, local.grad))
         else:
-            open_pull = pull
+            free_grad = smooth_grad
         first = lax.cond(
-            state.restart, lambda: _first_guess(x, open_pull, oracle, state), lambda: flat
+            state.restart, lambda: _first_guess(x, free_grad, oracle, state), lambda: flat
         )
         memory = state.secants.updated(s, y).restarted(first, state.restart)
         if isinstance(box, sets.Box):
-            landed = box(unravel(flat - memory.guess * pull))
-            free = box.free_entries(landed, local.grad)
-            direction = memory.times(jnp.where(free, pull, 0))
-            direction = jnp.where(free, direction, memory.guess * pull)
+            projected = box(unravel(flat - memory.guess * smooth_grad))
+            free = box.free_entries(projected, local.grad)
+            direction = memory.times(jnp.where(free, smooth_grad, 0))
+            direction = jnp.where(free, direction, memory.guess * smooth_grad)
         else:
-            direction = memory.times(pull)
+            direction = memory.times(smooth_grad)
         # A first step that is longer than its entry may leap onto a plateau.
         limit = jnp.where(state.restart & (flat != 0), abs(flat), jnp.inf)
         direction = jnp.clip(direction, -limit, limit)
         # An entry whose step rounds away must not count towards the slope.
         direction = jnp.where(flat - direction == flat, 0, direction)
 
-        ray = Ray(x, unravel(direction), local, demand=1e-4)
+        ray = Ray(x, unravel(direction), local, armijo=1e-4)
         choice = rule(self.step_size).choose_afresh(ray, state.step_size)
-        patience = state.patience.after(local.known_value, trees.max_abs(open_pull))
+        patience = state.patience.after(local.known_value, trees.max_abs(free_grad))
         # A search that fails or leaves x as it is may be the memory's fault: try once without.
-        lost = choice.has_failed
-        lost |= jnp.all(flat + trees.flat(ray.trial(choice.size)[1]) == flat)
-        choice = choice._replace(failed=(lost & state.restart) | patience.has_ended)
+        no_step = choice.has_failed
+        no_step |= jnp.all(flat + trees.flat(ray.trial(choice.size)[1]) == flat)
+        choice = choice._replace(failed=(no_step & state.restart) | patience.has_ended)
         # Until there is a pair, the searches set the scale.
         size = jnp.asarray(choice.size, flat.dtype)
-        memory = memory.rescaled(jnp.where((memory.pairs > 0) | lost, 1, size))
-        after = LBFGSState(flat, grad, free, memory, lost, patience, choice.state)
+        memory = memory.rescaled(jnp.where((memory.pairs > 0) | no_step, 1, size))
+        after = LBFGSState(flat, grad, free, memory, no_step, patience, choice.state)
         step = choice.along(ray, after)
-        if isinstance(local.known_function, _Tilted) and step.evaluation is not None:
+        if isinstance(local.known_function, _Penalised) and step.evaluation is not None:
             return step._replace(
                 evaluation=local.known_function.add(-1, step.point, step.evaluation)
             )
@@ -157,11 +157,11 @@ def _first_guess(x: Params, grad: Array, oracle: Oracle, state: LBFGSState) -> A
     limited = (state.patience.steps > 0) & (flat != 0) & (grad != 0)
     guess = jnp.where(limited, jnp.minimum(guess, abs(flat / grad)), guess)
     # A search can lengthen a step only if it moves some entry.
-    pace = jnp.max(jnp.where(grad == 0, 0, abs(guess * grad / flat))) / trees.epsilon(x)
-    return guess / jnp.where((pace > 0) & (pace < 1), pace, 1)
+    ulps = jnp.max(jnp.where(grad == 0, 0, abs(guess * grad / flat))) / trees.epsilon(x)
+    return guess / jnp.where((ulps > 0) & (ulps < 1), ulps, 1)
 
 
-class _Tilted(Function):
+class _Penalised(Function):
     """f plus its penalty, which is smooth within one orthant."""
 
     function: Function
@@ -185,10 +185,10 @@ def _in_orthant(x: Params, oracle: Oracle) -> Oracle:
     """The penalised problem as a smooth one in a box: the orthant that x is in or heads for."""
     assert isinstance(oracle.penalty, penalties.ElasticNet)
     signs, box = oracle.penalty.orthant(x, oracle.grad)
-    tilted = _Tilted(oracle.function, oracle.penalty, signs)
-    value, grad = tilted.add(1, x, oracle.here)
+    penalised = _Penalised(oracle.function, oracle.penalty, signs)
+    value, grad = penalised.add(1, x, oracle.here)
     return dataclasses.replace(
-        oracle, grad=grad, known_value=value, known_function=tilted, constraint=box, penalty=None
+        oracle, grad=grad, known_value=value, known_function=penalised, constraint=box, penalty=None
     )
 
 

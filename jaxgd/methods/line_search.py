@@ -160,9 +160,9 @@ class Doubling(LineSearch):
         def narrow(bracket: _Bracket) -> _Bracket:
             low, high, best, trials = bracket
             size = jnp.where(jnp.isinf(high), jnp.maximum(2 * low, state), (low + high) / 2)
-            point, heading = jax.jvp(lambda s: path.trial(s)[0], (size,), (jnp.ones_like(size),))
+            point, tangent = jax.jvp(lambda s: path.trial(s)[0], (size,), (jnp.ones_like(size),))
             there = oracle.evaluate(point)
-            slope = trees.dot(there.grad, trees.scale(size, heading))
+            slope = trees.dot(there.grad, trees.scale(size, tangent))
             falling = (slope <= 0) & (oracle.real(there.value - best.value) <= noise)
             low, best = trees.where(falling, (size, there), (low, best))
             # Level ground, as in a corner of a box, ends the search.
@@ -184,7 +184,7 @@ doubling = Doubling
 
 
 # Far more than the usual 10⁻⁴, which accepts a leap over the minimum onto a plateau.
-_DECREASE = 0.1
+_ARMIJO = 0.1
 _MAX_TRIALS = 30
 
 
@@ -227,24 +227,24 @@ class Wolfe(LineSearch):
         here, noise = oracle.here, value_noise(oracle)
         eps, x, direction = trees.epsilon(path.x), trees.flat(path.x), trees.flat(path.direction)
 
-        def open_part(point: Params, grad: Params) -> Params:
+        def free_part(point: Params, grad: Params) -> Params:
             if not isinstance(box, sets.Box):
                 return grad
             blocked = box.blocked(point, path.direction)
             return jax.tree.map(jnp.where, blocked, optax.tree.zeros_like(grad), grad)
 
         def slope_at(point: Params, grad: Params) -> Array:
-            return -trees.dot(open_part(point, grad), path.direction)
+            return -trees.dot(free_part(point, grad), path.direction)
 
-        # A step of size 1 changes no entry by more than the share `pace` of it.
+        # A step of size 1 changes no entry by more than the share `relative_change` of it.
         shares, grad = (
             jnp.where(direction == 0, 0, direction / x),
-            trees.flat(open_part(path.x, here.grad)),
+            trees.flat(free_part(path.x, here.grad)),
         )
         terms = [-grad * direction, abs(shares), abs(grad * x), abs(grad * direction)]
-        first_slope, pace, extent, length = jnp.stack(terms).sum(axis=1)
+        first_slope, relative_change, extent, length = jnp.stack(terms).sum(axis=1)
         curvature = jnp.asarray(self.curvature, state.dtype)
-        flat, demand = -curvature * first_slope, jnp.minimum(_DECREASE, curvature / 2)
+        flat, armijo = -curvature * first_slope, jnp.minimum(_ARMIJO, curvature / 2)
 
         def narrow(bracket: _Zoom) -> _Zoom:
             size, low = bracket.size, _Probe(*bracket.ends[0])
@@ -255,21 +255,21 @@ class Wolfe(LineSearch):
                 linear, ahead, at_bound = size * first_slope, size * slope, jnp.asarray(False)
             else:
                 linear, ahead = trees.dot(here.grad, change), trees.dot(there.grad, change)
-                at_bound = jnp.any(trees.flat(open_part(point, here.grad)) != grad)
+                at_bound = jnp.any(trees.flat(free_part(point, here.grad)) != grad)
             # Over a short step f is a parabola, and what it changes by may all cancel. But beside
             # a large offset a long step looks short, so a large change is at first believed.
             is_short = size * length < eps**0.5 * extent
             limit = jnp.where(bracket.trials < 3, eps**0.25 * oracle.real(abs(here.value)), jnp.inf)
             hidden = (abs(rise) <= noise) | (is_short & (abs(rise) < limit))
             rise = jnp.where(hidden, (linear + ahead) / 2, rise)
-            lower = (rise <= demand * linear) & (rise <= low.rise) & jnp.isfinite(slope)
+            lower = (rise <= armijo * linear) & (rise <= low.rise) & jnp.isfinite(slope)
             found = (lower & ((abs(slope) <= flat) | at_bound)) | (there.value == -jnp.inf)
             falls = found | (lower & (slope < 0))
             replaced = (jnp.arange(2) == 0) == falls
             ends = jnp.where(replaced[:, None], jnp.stack([size, rise, slope]), bracket.ends)
             following = _next_size(_Probe(*ends[0]), _Probe(*ends[1]), first_slope)
             going = ~found & (bracket.trials + 1 < _MAX_TRIALS)
-            going &= (ends[1, 0] - ends[0, 0]) * pace > eps
+            going &= (ends[1, 0] - ends[0, 0]) * relative_change > eps
             best = trees.where(falls, there, bracket.best)
             return _Zoom(ends, best, following, bracket.trials + 1, going)
 

@@ -61,8 +61,12 @@ class _MirrorPath(Path):
     oracle: Oracle
 
     def shifts(self, size: Scalar) -> tuple[Params, ...]:
-        pulls = (trees.scale(sign * size, self.oracle.grad) for sign in (1, -1)[: len(self.logs)])
-        return tuple(jax.tree.map(self.method.log_factor, pull) for pull in pulls)
+        scaled_grads = (
+            trees.scale(sign * size, self.oracle.grad) for sign in (1, -1)[: len(self.logs)]
+        )
+        return tuple(
+            jax.tree.map(self.method.log_factor, scaled_grad) for scaled_grad in scaled_grads
+        )
 
     def logs_after(self, size: Scalar) -> tuple[Params, ...]:
         return optax.tree.add(self.logs, self.shifts(size))
@@ -91,7 +95,7 @@ class _Mirror(Method):
 
     @staticmethod
     @abc.abstractmethod
-    def log_factor(pull: Array) -> Array:
+    def log_factor(scaled_grad: Array) -> Array:
         """The logarithm of what a weight is multiplied by, given α times its gradient."""
 
     def check_start(self, x: Params) -> None:
@@ -139,8 +143,8 @@ class Entropic(_Mirror):
     """
 
     @staticmethod
-    def log_factor(pull: Array) -> Array:
-        return -pull
+    def log_factor(scaled_grad: Array) -> Array:
+        return -scaled_grad
 
 
 class Hadamard(_Mirror):
@@ -150,8 +154,8 @@ class Hadamard(_Mirror):
     """
 
     @staticmethod
-    def log_factor(pull: Array) -> Array:
-        return jnp.log1p(pull * (pull - 1))
+    def log_factor(scaled_grad: Array) -> Array:
+        return jnp.log1p(scaled_grad * (scaled_grad - 1))
 
 
 class EGPlusMinus(Entropic):

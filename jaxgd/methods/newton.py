@@ -55,7 +55,7 @@ class Newton(Method):
         direction = oracle.function.newton_direction(
             x, oracle.grad, jnp.minimum(0.1, length / first)
         )
-        ray = Ray(x, direction, oracle, demand=0.25)
+        ray = Ray(x, direction, oracle, armijo=0.25)
         choice = rule(self.step_size).choose_afresh(ray, state.step_size)
 
         # At the rounding floor the steps are noise, which may stay far above an ulp of x.
@@ -117,13 +117,13 @@ class LaggedNewton(Method):
             lambda: _inverse(oracle.function.rough_hessian(x), state.inverse),
             lambda: bfgs_update(state.inverse, flat - state.x, grad - state.grad),
         )
-        ray = Ray(x, unravel(matmul(inverse, grad)), oracle, demand=1e-4)
+        ray = Ray(x, unravel(matmul(inverse, grad)), oracle, armijo=1e-4)
         choice = rule(self.step_size).choose_afresh(ray, state.step_size)
         patience = state.patience.after(oracle.known_value, trees.max_abs(grad))
         # A failed search may be the fault of the updates, so it is tried once more without.
-        lost = choice.has_failed
-        due = jnp.where(lost, patience.steps, jnp.where(fresh, 2 * state.due + 1, state.due))
-        choice = choice._replace(failed=(lost & fresh) | patience.has_ended)
+        no_step = choice.has_failed
+        due = jnp.where(no_step, patience.steps, jnp.where(fresh, 2 * state.due + 1, state.due))
+        choice = choice._replace(failed=(no_step & fresh) | patience.has_ended)
         return choice.along(ray, LaggedState(flat, grad, inverse, due, patience, choice.state))
 
 

@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxgd import trees
-from jaxgd.scaling import WIDE
+from jaxgd.scaling import BADLY_SCALED
 from jaxgd.trees import matmul
 
 _SHORT = 32
@@ -64,7 +64,7 @@ class Secants(NamedTuple):
     def restarted(self, diagonal: Array, due: Array) -> "Secants":
         """With no pairs and this first guess, if `due`."""
         least = diagonal.min()
-        advantage = jnp.where(diagonal.max() > WIDE * least, 3, 0).astype(least.dtype)
+        advantage = jnp.where(diagonal.max() > BADLY_SCALED * least, 3, 0).astype(least.dtype)
         new: dict[str, Any] = {"inverse": 0, "pairs": 0, "multiple": least, "advantage": advantage}
         new |= {"diagonal": diagonal, "first": diagonal}
         return self._replace(**{k: jnp.where(due, v, getattr(self, k)) for k, v in new.items()})

@@ -43,14 +43,14 @@ class Ray(Path):
     """x − α·direction, followed by the oracle's projection or prox.
 
     Attributes:
-        demand: the share of the decrease of the linear model that a step must achieve.
+        armijo: the share of the decrease of the linear model that a step must achieve.
         along_gradient: the direction is `oracle.grad`.
     """
 
     x: Params
     direction: Params
     oracle: Oracle
-    demand: float = 0.5
+    armijo: float = 0.5
     along_gradient: bool = False
 
     def trial(self, size: Scalar) -> tuple[Params, Params]:
@@ -67,7 +67,7 @@ class Ray(Path):
         plain = self.along_gradient and self.oracle.unconditioned_grad is None
         if plain and self.oracle.is_restricted:
             return trees.dot(change, change) / (2 * size)
-        return (self.demand - 1) * trees.dot(self.oracle.true_grad, change)
+        return (self.armijo - 1) * trees.dot(self.oracle.true_grad, change)
 
     def polyak_size(self, gap: Array) -> Array:
         if self.oracle.penalty is not None:

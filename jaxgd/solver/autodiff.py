@@ -52,14 +52,19 @@ def with_derivatives(
         at, stand_in = _unrolled(run, steps, earlier)
         valid = solution.status == Status.COMPLETED.value
 
-    def borrow(own: Any, other: Any) -> Any:
-        return _borrow(own, other.astype(own.dtype), valid) if eqx.is_inexact_array(own) else own
+    def with_tangent(own: Any, other: Any) -> Any:
+        return (
+            _with_tangent_of(own, other.astype(own.dtype), valid)
+            if eqx.is_inexact_array(own)
+            else own
+        )
 
     changes = {
-        name: jax.tree.map(borrow, getattr(solution, name), new) for name, new in stand_in.items()
+        name: jax.tree.map(with_tangent, getattr(solution, name), new)
+        for name, new in stand_in.items()
     }
     if progress is not None:  # a run that goes on from here inherits the derivatives
-        parts = jax.tree.map(borrow, *map(_stepped_from, (progress.iterate, at)))
+        parts = jax.tree.map(with_tangent, *map(_stepped_from, (progress.iterate, at)))
         changes["progress"] = progress._replace(iterate=progress.iterate._replace(**parts))
     return dataclasses.replace(solution, **changes)
 
@@ -121,14 +126,14 @@ def _unrolled(run: Run, steps: int, earlier: Solution | None) -> tuple[Iterate, 
 
 
 @jax.custom_jvp
-def _borrow(own: Array, stand_in: Array, valid: Array) -> Array:
+def _with_tangent_of(own: Array, stand_in: Array, valid: Array) -> Array:
     return own
 
 
-@_borrow.defjvp
+@_with_tangent_of.defjvp
 def _(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
-    poison = jnp.where(primals[2], 1, jnp.nan).astype(tangents[1].dtype)
-    return _borrow(*primals), poison * tangents[1]
+    one_or_nan = jnp.where(primals[2], 1, jnp.nan).astype(tangents[1].dtype)
+    return _with_tangent_of(*primals), one_or_nan * tangents[1]
 
 
 class _Condition(NamedTuple):
@@ -175,8 +180,8 @@ def _(primals: tuple[_Condition, Array], tangents: tuple[Any, Any]) -> tuple[Arr
 def _step_size(x: Array, grad: Array, hvp: Linear) -> Array:
     """About 1/L, but long enough that a blocked entry visibly crosses its bound."""
     probe = jnp.cos(jnp.arange(x.size, dtype=x.dtype))
-    least = trees.epsilon(x) ** 0.75 * trees.reach(x, grad)
-    return jnp.maximum(trees.reach(probe, hvp(probe)), least)
+    least = trees.epsilon(x) ** 0.75 * trees.length_ratio(x, grad)
+    return jnp.maximum(trees.length_ratio(probe, hvp(probe)), least)
 
 
 def _solve(matrix: Linear, target: Array) -> Array:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxgd.scaling import Scaling, scatter
+from jaxgd.scaling import Scaling, pseudorandom
 
 # Near probes lie at x less these multiples of the correction, and then a few ulps from x.
 _STRIDES, _JITTERS = (0, 16, 1, -1, 2, -2), 6
@@ -113,16 +113,23 @@ def probe_near(function: Smooth, local: LocalModel, count: Array) -> Rounding:
     def probe(last: tuple[Array, Array, Rounding]) -> tuple[Array, Array, Rounding]:
         done, first, found = last
         stride, jitters = strides[done], done >= FOR_ROUNDING
-        point = x - jnp.where(jitters, 4 * local.eps * scatter(x, done) * x, stride * direction)
+        point = x - jnp.where(
+            jitters, 4 * local.eps * pseudorandom(x, done) * x, stride * direction
+        )
         (rise, grad), product = function.change(point), function.hvp(point, direction)
         first = jnp.where(done == 0, product, first)
 
-        bend, surprise = stride * (product - first), grad - function.grad + stride * product
-        terms = [direction * vector for vector in (bend, surprise, function.grad, product)]
-        bent, surprised, slope, curvature, soft = jnp.stack(
-            [*terms, local.unresolved * surprise]
+        hessian_change, grad_error = (
+            stride * (product - first),
+            grad - function.grad + stride * product,
+        )
+        terms = [
+            direction * vector for vector in (hessian_change, grad_error, function.grad, product)
+        ]
+        slope_change, slope_error, slope, curvature, soft = jnp.stack(
+            [*terms, local.unresolved * grad_error]
         ).sum(axis=1)
-        steady = (abs(stride) <= 2) & (stride != 0) & (abs(bent) <= local.fall / 2)
+        steady = (abs(stride) <= 2) & (stride != 0) & (abs(slope_change) <= local.fall / 2)
         unmodelled = rise - stride * (stride * curvature / 2 - slope)
 
         def larger(old: Array, error: Array, explained: Array) -> Array:
@@ -134,9 +141,9 @@ def probe_near(function: Smooth, local: LocalModel, count: Array) -> Rounding:
         faded |= own & (product / first < -4) & (abs(grad) > 16 * abs(function.grad))
         faded &= (jnp.sign(grad) * jnp.sign(function.grad) >= 0) & (local.grad != 0)
         found = Rounding(
-            larger(found.grad, surprise, bend),
-            larger(found.slope, surprised, bent),
-            larger(found.value, unmodelled, bent),
+            larger(found.grad, grad_error, hessian_change),
+            larger(found.slope, slope_error, slope_change),
+            larger(found.value, unmodelled, slope_change),
             jnp.fmax(found.soft_slope, jnp.where(jitters, abs(soft), 0)),
             found.fades | ((stride > 2) & jnp.any(faded)),
         )
@@ -166,9 +173,9 @@ class Surroundings(NamedTuple):
     looks_convex: Array
 
 
-def _leap(x: Array, sizes: Array, seed: Array) -> Array:
+def _far_point(x: Array, sizes: Array, seed: Array) -> Array:
     """A third of the entries stay as they are, since a lost peak shows if its width alone grows."""
-    kind, power = scatter(x, seed), scatter(x, seed + _MANY_PROBES)
+    kind, power = pseudorandom(x, seed), pseudorandom(x, seed + _MANY_PROBES)
     factor = 10 ** (_DECADES * (2 * power - jnp.sign(power)))
     return jnp.where(abs(kind) < 2 / 3, x, jnp.where(kind < -5 / 6, -factor, factor) * sizes)
 
@@ -187,11 +194,13 @@ def probe_far(
     def probe(last: tuple[Array, Surroundings]) -> tuple[Array, Surroundings]:
         done, found = last
         draws, nudges = done >= _FIRST_DRAW, (done >= _FIRST_NUDGE) & (done < _FIRST_DRAW)
-        nudged = x + jnp.where(done % 2 == 0, _NUDGE, -_NUDGE) * scatter(x, done // 2) * sizes
+        nudged = x + jnp.where(done % 2 == 0, _NUDGE, -_NUDGE) * pseudorandom(x, done // 2) * sizes
         alone = jnp.arange(x.size, dtype=done.dtype) == done // 2 % x.size
         chosen = jnp.where((done >= _FEW_PROBES) & (done % 2 == 0), alone, level)
-        leapt = _leap(x, jnp.where((done % 4 < 2) | (local.start == 0), sizes, local.start), done)
-        point = jnp.where(chosen, jnp.where(draws, leapt, nudged), x)
+        far = _far_point(
+            x, jnp.where((done % 4 < 2) | (local.start == 0), sizes, local.start), done
+        )
+        point = jnp.where(chosen, jnp.where(draws, far, nudged), x)
         point = jnp.where(done == _ONWARD, jnp.where(grown, 2 * x, x), point)
         point = jnp.where(done == _TO_START, local.start, point)
         move, (rise, grad) = point - x, function.change(point)
