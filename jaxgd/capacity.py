@@ -15,7 +15,7 @@ from rich.filesize import decimal
 T = TypeVar("T")
 
 _NEGLIGIBLE_BYTES = 2**26
-"""Up to here, asking what is free costs more than it can save."""
+"""Up to this size, asking how much memory is free costs more than it can save."""
 _CGROUP = Path("/sys/fs/cgroup")
 # The files with a container's limit, its use and its statistics, in both versions of cgroups.
 _CGROUP_FILES = (
@@ -73,7 +73,7 @@ def on_cpu() -> contextlib.AbstractContextManager[Any]:
 
 @functools.cache
 def thread_pool(workers: int, purpose: str = "calls") -> ThreadPoolExecutor:
-    """NumPy, XLA's compiler and compiled code all let go of Python's lock.
+    """Shared threads. They run in parallel, since NumPy and XLA let go of Python's lock.
 
     Each purpose has its own threads, so that those of one may wait for those of another.
     """
@@ -81,7 +81,7 @@ def thread_pool(workers: int, purpose: str = "calls") -> ThreadPoolExecutor:
 
 
 def in_background(fn: Callable[[Any], T], items: Sequence[Any]) -> Iterator[T]:
-    """`fn` of each item, on a thread per core. The work goes on until the results are read."""
+    """`fn` of each item, on a thread per core. Reading the results waits for them."""
     return (map if len(items) < 2 else thread_pool(cores(), "arrays").map)(fn, items)
 
 

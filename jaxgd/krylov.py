@@ -14,14 +14,14 @@ from jaxgd.trees import Params, Scalar
 _MAX_DENSE_DIM = 48
 _SOFT = 2 / 3  # a curvature under ε to this power, beside the largest, may be that of a symmetry
 _RESOLVED = 4  # epsilons; a curvature under this is rounding
-_SADDLE_PRODUCTS = 10  # products spent looking for negative curvature
+_SADDLE_PRODUCTS = 10  # spent searching for negative curvature
 
 
 class Correction(NamedTuple):
     """An estimate of H⁻¹g, which is one of x − x*.
 
     Attributes:
-        complete: if not, the vector falls short of any minimiser.
+        complete: the solve has finished. If not, the way to any minimiser is longer than `vector`.
         saddle: H has a direction of negative curvature.
         grad: the flat g, if it is not simply the gradient.
         scaling: that of H, if the solve needed it.
@@ -85,7 +85,10 @@ def newton_correction(
 
 
 def _exceeds_radius(radius: Scalar, grad: Array) -> EarlyExit:
-    """g·v = δ·Hv bounds δ from below, so most points that are far off cost a single product."""
+    """A test that one Hessian product proves the correction δ to be longer than `radius`.
+
+    Since g·v = δ·Hv, |g·v|/‖Hv‖₁ bounds δ from below. Most far points then cost a single product.
+    """
 
     def exceeds(v: Array, product: Array) -> Array:
         slope, length = jnp.stack([grad * v, abs(product)]).sum(axis=1)
@@ -106,7 +109,10 @@ def _null_slope(value: Scalar | None, x_norm: Array, eps: float) -> tuple[Array,
 
 
 def _is_negative(share: Array, eps: float) -> Array:
-    """Beside a curved valley, a point that is all but stationary has a little such curvature."""
+    """Whether a curvature, as a share of the largest, is negative beyond doubt.
+
+    The margin is wide, since points beside a curved valley of minima have a little of it too.
+    """
     return share < -4 * eps**0.5
 
 
@@ -116,11 +122,11 @@ class _State(NamedTuple):
     solution: Array
     residual: Array
     direction: Array
-    best: Array  # the solution with the least residual, and that residual
-    least: Array  # its norm
+    best: Array  # the solution with the least residual, stacked on that residual
+    least: Array  # the norm of that residual
     curvature: Array  # the largest seen
     products: Array
-    searches_left: Array  # counts down once the solve has ended
+    searches_left: Array  # products left in the search for a saddle, which follows the solve
     softened: Array  # the solve has gone along a soft direction, so H has no clear null space
     complete: Array
     saddle: Array

@@ -73,7 +73,10 @@ def _value_and_grad(fn: Callable[[Params], Array], x: Params) -> Evaluation:
 
 
 def central_difference(fn: Callable[[Params], Params], x: Params, v: Params) -> Params:
-    """Over a step that changes no entry by more than ∛ε of its size, or of the others' if tiny."""
+    """The derivative of `fn` at x along v, from its values on either side.
+
+    The step changes no entry by more than ∛ε of its size. A tiny entry takes the others' size.
+    """
     sizes, lengths, share = abs(trees.flat(x)), abs(trees.flat(v)), trees.epsilon(x) ** (1 / 3)
     sizes = jnp.maximum(sizes, share * jnp.where(sizes.max() > 0, sizes.max(), 1))
     size = jnp.where(lengths.max() > 0, share / jnp.max(lengths / sizes), 1)
@@ -86,7 +89,8 @@ class Function(eqx.Module):
 
     Attributes:
         is_quadratic: the gradient is affine.
-        gradient_shows_all: it is finite everywhere, and while ‖g‖² is, so are x and the value.
+        gradient_shows_all: the gradient is finite wherever x is, and while ‖g‖² is finite, so are
+            x and the value. The loop then need watch nothing else for an overflow.
     """
 
     is_quadratic: ClassVar[bool] = False
@@ -169,7 +173,11 @@ def diagonal_of(linear: Callable[[Params], Params], x: Params) -> Params:
 
 
 def downhill_solve(hessian: Array, grad: Array, flat_step: Array) -> Array:
-    """|H|⁻¹·grad, after scaling H so that units cannot pass for flatness."""
+    """|H|⁻¹·grad, where |H| has the magnitudes of H's eigenvalues.
+
+    H is first scaled to a unit diagonal, so that an unknown in small units is not taken for a flat
+    direction. If all of H is zero, the result is `flat_step`·grad.
+    """
     entries, eps = jnp.abs(hessian), trees.epsilon(grad)
     rows, sizes = entries.max(axis=1), jnp.diag(entries)
     # In an indefinite matrix a diagonal entry may be too small to say anything of the unit.
@@ -230,7 +238,7 @@ class Oracle:
 
     @property
     def here(self) -> Evaluation:
-        """The value and the true gradient, with the firm dtypes that a loop needs."""
+        """The value and the true gradient, with no weak dtype, as a loop needs."""
         here = Evaluation(self.value, self.true_grad)
         return trees.cast_like(here, here)
 

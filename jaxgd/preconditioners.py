@@ -20,6 +20,8 @@ from jaxgd.trees import Params
 
 
 class Preconditioner(eqx.Module):
+    """A symmetric positive definite M, which `preconditioned` applies to the gradient."""
+
     is_diagonal: ClassVar[bool] = False
 
     def fit(self, x: Params, function: Callable[[], Function]) -> Params:
@@ -36,6 +38,8 @@ class Preconditioner(eqx.Module):
 
 
 class Jacobi(Preconditioner):
+    """The inverse of the Hessian's diagonal at the start."""
+
     is_diagonal: ClassVar[bool] = True
 
     def fit(self, x: Params, function: Callable[[], Function]) -> Params:
@@ -55,14 +59,14 @@ class Jacobi(Preconditioner):
 
 
 class Equilibrated(Jacobi):
-    """Jacobi's from a dozen products, where the diagonal itself would take one for each entry."""
+    """`Jacobi` with the diagonal estimated from a dozen products, and not one for each entry."""
 
     def fit(self, x: Params, function: Callable[[], Function]) -> Params:
         flat, unravel = trees.ravel_real(x)
         hvp = trees.on_flat(lambda v: function().hvp(x, v), x)
         scaling, _ = equilibrate(hvp, flat, jnp.asarray(True))
         inverse = scaling.divisors**-2
-        # The estimate is rough, and would spoil the spectrum of a matrix that needs none.
+        # The estimate is rough, and would spoil the spectrum of a matrix that is well scaled.
         return unravel(jnp.where(inverse.max() > BADLY_SCALED * inverse.min(), inverse, 1))
 
 

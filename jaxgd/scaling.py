@@ -9,16 +9,18 @@ from jax import Array, lax
 
 Linear = Callable[[Array], Array]
 EarlyExit = Callable[[Array, Array], Array]
+"""Given a vector and its product with the Hessian, whether to make no more products."""
 
 BADLY_SCALED = 1e3
-"""Curvatures that differ by more than this are taken to come from the units of the unknowns."""
-_HALVINGS = 6  # each halves the error in the logarithm of a scale
-_AVERAGED = 4
-_PRODUCTS = _HALVINGS + _AVERAGED + 2  # the last two size |H||x|; one alone may cancel in some row
+"""Curvatures that differ by more than this factor are put down to the units of the unknowns."""
+# The first products of `equilibrate` each halve the error in the logarithm of a scale. The next
+# ones are averaged. The last two estimate |H||x|, since one alone may cancel in some row.
+_HALVINGS, _AVERAGED = 6, 4
+_PRODUCTS = _HALVINGS + _AVERAGED + 2
 
 
 class Scaling(NamedTuple):
-    """Flat vectors that change with an unknown's unit just as it does, or inversely.
+    """The scale of each unknown, as flat vectors. Rescaling an unknown rescales its entries.
 
     Attributes:
         scales: about the square roots of the Hessian's diagonal; 0 where it has none.
@@ -67,6 +69,7 @@ def hessian_columns(
 
 
 def scaling_of(hessian: Array, x: Array) -> Scaling:
+    """The exact `Scaling`, from the Hessian as a matrix."""
     sizes = abs(hessian)
     diagonal = jnp.sum(sizes, axis=0, where=np.eye(x.size, dtype=bool))
     return Scaling(jnp.sqrt(diagonal), jnp.sum(sizes * abs(x)[:, None], axis=0))

@@ -41,7 +41,10 @@ class Constraint(eqx.Module):
         return grad
 
     def face(self, x: Params, grad: Params) -> Face:
-        """From the projection alone, by steps x − t·g whose length is set by x, not by f."""
+        """The face at x, found from the projection alone.
+
+        It projects trial steps x − t·g. Their length is set by x, so the scale of f has no effect.
+        """
         t, eps = trees.length_ratio(x, grad), trees.epsilon(x)
 
         def mapping(t: Array) -> Params:
@@ -139,7 +142,7 @@ class Box(Separable):
         return jax.tree.map(at_bound, x, grad, *self._bounds(x))
 
     def finite_gradient(self, x: Params, grad: Params) -> Params:
-        """Only the sign matters where a bound holds an entry, as it may hold √x at 0."""
+        """A blocked entry needs only its sign, so an infinite slope, as of √x at 0, is replaced."""
 
         def leaf(blocked: Array, g: Array) -> Array:
             least = jnp.finfo(g.dtype).tiny ** 0.5
@@ -218,7 +221,7 @@ class Ball(_Sized):
 
 
 def _onto_simplex(vector: Array, total: Scalar) -> Array:
-    # A shift changes nothing, and without it the large entries swallow the total.
+    # A shift does not change the projection. Without it, large entries would round the total away.
     total = jnp.asarray(total, vector.dtype)
     shifted = jnp.maximum(vector - jax.lax.stop_gradient(vector.max()), -2 * total)
     # optax's version has a float64 derivative for float32 input.

@@ -95,8 +95,8 @@ def _product_by_platform(a: Array, b: Array) -> Array:
 def matmul(a: Any, b: Any) -> Array:
     """a @ b at full precision: a GPU's default of TF32 would falsify a rate.
 
-    A CPU has that anyway, as has float64, and from jax 0.12 asking for it makes a CPU's product
-    with a vector six times slower.
+    Full precision is asked for only where it is not the default. On a CPU, from jax 0.12, the
+    request makes a product with a vector six times slower.
     """
     if jax.typeof(a).dtype == np.float64:
         return _plain_product(a, b)
@@ -113,7 +113,7 @@ def norm(tree: Params) -> Array:
     """The Euclidean norm, right even where the squares would overflow or underflow."""
     largest = jax.lax.stop_gradient(max_abs(tree))
     limits = jnp.finfo(largest.dtype)
-    # XLA multiplies by the reciprocal, which must not be subnormal either.
+    # XLA multiplies by the reciprocal of `unit`, so neither of the two may be subnormal.
     unit = jnp.clip(largest, limits.tiny, 1 / (2 * limits.tiny))
     scaled = [part / unit for part in real_parts(tree)]
     return unit * jnp.sqrt(dot(scaled, scaled))
@@ -142,7 +142,10 @@ def cast_like(tree: Any, model: Any) -> Any:
 
 
 def settled(first: Any, later: Any) -> Any:
-    """The shape of a leaf of a state. A bare Python number takes the dtype of its successor."""
+    """Of a state's leaf before and after a step, the one whose dtype a loop should carry.
+
+    That is `first`, unless it began as a Python number and so has no dtype of its own.
+    """
     return later if jax.typeof(first).weak_type else first
 
 
@@ -181,12 +184,12 @@ def as_floats(tree: Any) -> Any:
 
 
 def as_pytree(fn: Callable[..., T]) -> Callable[..., T]:
-    """A user's function as a `Partial`, which can cross `jax.jit` and marks it as theirs."""
+    """A user's function as a `Partial`, which can cross `jax.jit`; see `is_function`."""
     if is_function(fn) or type(fn).__module__.startswith("jaxgd."):
         return fn
     if jax.tree_util.all_leaves([fn]):
         return jax.tree_util.Partial(fn)
-    return jax.tree_util.Partial(operator.call, fn)  # its own leaves stay in view
+    return jax.tree_util.Partial(operator.call, fn)  # a callable pytree keeps its leaves as leaves
 
 
 def is_function(node: Any) -> bool:

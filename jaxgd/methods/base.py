@@ -82,13 +82,14 @@ class Method(eqx.Module):
     >>> print(jaxgd.solve(lambda x: x**2, SignDescent(0.25), x0=1.0, tol=1e-6).steps)
     4
 
-    The first five attributes are promises, which a subclass that rewrites `step` must make anew.
+    The first five attributes are promises about `step`. A subclass that rewrites `step` has them
+    reset to false, unless it sets them itself.
 
     Attributes:
         rotation_equivariant: rotating the problem rotates the iterates and changes nothing
             else, so a dense quadratic may be run in its eigenbasis.
         geometric_modes: on a quadratic, every step multiplies each eigenmode by a constant,
-            so ‖g‖ is log-convex in the step and cannot dip unseen between two looks.
+            so ‖g‖ is log-convex in the step and cannot dip unseen between two checks.
         projects: `step` applies `oracle.constraint`, and has the right fixed point with any.
         takes_penalty: likewise for `oracle.penalty`, through `oracle.prox`.
         active_set: `step` handles a box and an elastic net itself, and nothing else.

@@ -21,7 +21,11 @@ _LEAST_WAIT = 30
 
 
 class Patience(NamedTuple):
-    """Notices the rounding floor, where steps are noise that may stay far above an ulp of x."""
+    """Counts the steps since the value or the gradient norm last reached a new low.
+
+    Once the gradient is all rounding, steps are noise that may stay far above an ulp of x. The
+    loop's test for a stall then never fires, so the method must give up by itself.
+    """
 
     lows: Array  # the least value and the least gradient norm so far
     steps: Array
@@ -130,7 +134,7 @@ class LBFGS(Method):
         no_step = choice.has_failed
         no_step |= jnp.all(flat + trees.flat(ray.trial(choice.size)[1]) == flat)
         choice = choice._replace(failed=(no_step & state.restart) | patience.has_ended)
-        # Until there is a pair, the searches set the scale.
+        # Until the memory holds a secant pair, each search's step size rescales the first guess.
         size = jnp.asarray(choice.size, flat.dtype)
         memory = memory.rescaled(jnp.where((memory.pairs > 0) | no_step, 1, size))
         after = LBFGSState(flat, grad, free, memory, no_step, patience, choice.state)
@@ -156,7 +160,7 @@ def _first_guess(x: Params, grad: Array, oracle: Oracle, state: LBFGSState) -> A
     # Where the function is all but flat, its curvature may be what misled the last search.
     limited = (state.patience.steps > 0) & (flat != 0) & (grad != 0)
     guess = jnp.where(limited, jnp.minimum(guess, abs(flat / grad)), guess)
-    # A search can lengthen a step only if it moves some entry.
+    # A search can lengthen a step only if that moves some entry, so it is made at least an ulp.
     ulps = jnp.max(jnp.where(grad == 0, 0, abs(guess * grad / flat))) / trees.epsilon(x)
     return guess / jnp.where((ulps > 0) & (ulps < 1), ulps, 1)
 

@@ -34,6 +34,7 @@ def _can_search(oracle: Oracle) -> Array:
 
 
 def _capped(size: Array) -> Array:
+    """A step size kept well short of overflow, so that it can still be doubled."""
     return jnp.minimum(size, float(jnp.finfo(size.dtype).max) ** 0.9)
 
 
@@ -88,7 +89,7 @@ class Backtracking(LineSearch):
                 jnp.where(jnp.isfinite(trees.max_abs(slopes)), rise, jnp.inf) if on_edges else rise
             )
             linear, allowance = trees.dot(grad, change), path.allowance(last.size / 2, change)
-            # Against a wall or a penalty f keeps its slope, which says nothing of the curvature.
+            # Under a restriction f keeps its slope, which says nothing of the curvature.
             seen = jnp.maximum(abs(rise - linear), allowance) if oracle.is_restricted else abs(rise)
             accepted = rise <= linear + allowance + rounding
             return _Halving(last.size / 2, ~(seen <= noise), accepted, last.trials + 1)
@@ -183,7 +184,7 @@ backtracking = Backtracking
 doubling = Doubling
 
 
-# Far more than the usual 10⁻⁴, which accepts a leap over the minimum onto a plateau.
+# The usual Armijo constant, 10⁻⁴, would accept a leap over the minimum onto a plateau.
 _ARMIJO = 0.1
 _MAX_TRIALS = 30
 
@@ -236,7 +237,7 @@ class Wolfe(LineSearch):
         def slope_at(point: Params, grad: Params) -> Array:
             return -trees.dot(free_part(point, grad), path.direction)
 
-        # A step of size 1 changes no entry by more than the share `relative_change` of it.
+        # `relative_change` bounds by what share of itself a step of size 1 changes any entry.
         shares, grad = (
             jnp.where(direction == 0, 0, direction / x),
             trees.flat(free_part(path.x, here.grad)),
@@ -256,8 +257,9 @@ class Wolfe(LineSearch):
             else:
                 linear, ahead = trees.dot(here.grad, change), trees.dot(there.grad, change)
                 at_bound = jnp.any(trees.flat(free_part(point, here.grad)) != grad)
-            # Over a short step f is a parabola, and what it changes by may all cancel. But beside
-            # a large offset a long step looks short, so a large change is at first believed.
+            # Over a short step the change in f may be all rounding, and the slopes give it better.
+            # But a long step looks short if x has a large offset, so the first three trials
+            # believe a change in f that is large.
             is_short = size * length < eps**0.5 * extent
             limit = jnp.where(bracket.trials < 3, eps**0.25 * oracle.real(abs(here.value)), jnp.inf)
             hidden = (abs(rise) <= noise) | (is_short & (abs(rise) < limit))
@@ -287,7 +289,7 @@ def _next_size(low: _Probe, high: _Probe, first_slope: Array) -> Array:
     rise, slope = (high.rise - low.rise) / (width * -low.slope), high.slope / -low.slope
     square, cube = 3 * rise + 2 - slope, slope - 1 - 2 * rise
     cubic, parabola = 1 / (square + jnp.sqrt(square**2 + 3 * cube)), 0.5 / (rise + 1)
-    # A cubic is slow to retreat from a steep wall.
+    # Where f has risen steeply, the cubic alone would shorten the step too slowly.
     share = jnp.where(rise > 0, jnp.minimum(cubic, (cubic + parabola) / 2), cubic)
     share = jnp.where(share > 0, jnp.clip(share, jnp.where(low.size > 0, 0.1, 1e-3), 0.9), 0.1)
     growth = 1 / jnp.clip(1 - low.slope / first_slope, 0.01, 0.25)

@@ -13,14 +13,14 @@ from jaxgd.oracle import Evaluation, Oracle
 from jaxgd.trees import Params, Scalar
 
 _CAUTION = 30  # with the first damping, this keeps an entry's step within its own size
-_IDLE_STEPS = 6  # at the rounding floor, each with less damping, before the method gives up
+_IDLE_STEPS = 6  # the method gives up after so many idle steps, each with less damping
 _LEAST_DAMPING, _MOST_DAMPING = 1e-30, 1e30
 
 
 class MarquardtState(NamedTuple):
     damping: Array
     sizes: Array  # the largest that each entry has been
-    idle: Array  # steps at the rounding floor since the value last fell
+    idle: Array  # steps that were lost in rounding, since the value last changed visibly
 
 
 class _Trial(NamedTuple):
@@ -71,7 +71,7 @@ class LevenbergMarquardt(Method):
             free = box.free_entries(x, here.grad)
         model, grad = oracle.function.gauss_newton(x, free), jnp.where(free, grad, 0)
 
-        # These are lengths in the space of residuals.
+        # `misfit` is the norm of the residuals, and `fit` about that of J·x.
         misfit, fit = jnp.sqrt(2 * oracle.real(here.value)), trees.norm(model.scales * flat)
         sizes = jnp.maximum(state.sizes, abs(flat))
         # An entry that is held back only by being tiny gets more room once the others have settled.
@@ -94,7 +94,8 @@ class LevenbergMarquardt(Method):
             predicted, rise = slope + damped, oracle.real(there.value - here.value)
             hidden = abs(rise) <= noise
             ratio = -jnp.where(hidden, by_slopes, rise) / predicted
-            # At the floor nothing can judge a step, and the damping may be what keeps it there.
+            # A step that is lost in rounding cannot be judged. It is accepted and the damping cut,
+            # since the damping may be what made it so short.
             idle = hidden & (predicted <= floor)
             accepted = (idle | (ratio > 1e-3)) & jnp.isfinite(by_slopes)
             moves = accepted & ~(idle & (rise > 4 * eps * misfit**2))

@@ -58,7 +58,7 @@ class Newton(Method):
         ray = Ray(x, direction, oracle, armijo=0.25)
         choice = rule(self.step_size).choose_afresh(ray, state.step_size)
 
-        # At the rounding floor the steps are noise, which may stay far above an ulp of x.
+        # Once the gradient is all rounding, steps are noise that may stay far above an ulp of x.
         decrement = trees.dot(oracle.grad, direction)
         stuck = (decrement >= state.decrement) & (decrement <= value_noise(oracle))
         return choice.or_failed(stuck).along(ray, NewtonState(first, decrement, choice.state))
@@ -128,7 +128,10 @@ class LaggedNewton(Method):
 
 
 def _inverse(hessian: Array, fallback: Array) -> Array:
-    """After scaling, and a shift that outweighs rounding. `fallback` if it is not definite."""
+    """The inverse of a Hessian, or `fallback` if it is not positive definite.
+
+    It is scaled to a unit diagonal and shifted by more than its rounding, before it is factored.
+    """
     diagonal, identity = jnp.diag(hessian), jnp.eye(len(hessian), dtype=hessian.dtype)
     scales = jnp.where(diagonal > 0, diagonal, diagonal.max()) ** -0.5
     shift = 8 * len(hessian) ** 0.5 * trees.epsilon(hessian)

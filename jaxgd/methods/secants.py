@@ -22,11 +22,11 @@ _SHORT = 32
 """Rows up to this length are handled entry by entry, which XLA fuses, and batches well."""
 
 
-def _along(rows: Array, v: Array) -> Array:
+def _matvec(rows: Array, v: Array) -> Array:
     return jnp.sum(rows * v[None, :], axis=1) if v.size <= _SHORT else matmul(rows, v)
 
 
-def _mix(weights: Array, rows: Array) -> Array:
+def _vecmat(weights: Array, rows: Array) -> Array:
     short = rows.shape[1] <= _SHORT
     return jnp.sum(weights[:, None] * rows, axis=0) if short else matmul(weights, rows)
 
@@ -40,12 +40,14 @@ def _put(rows: Array, row: Array, slot: Array) -> Array:
 
 
 class Secants(NamedTuple):
+    """The last few pairs of a step and its change of gradient, in slots that are reused in turn."""
+
     steps: Array
     changes: Array
     inverse: Array  # R⁻¹; zero in the row and column of an empty slot
     curvatures: Array  # the diagonal of R
-    multiple: Array
-    diagonal: Array
+    multiple: Array  # one candidate for the first guess, as a multiple of the identity
+    diagonal: Array  # the other
     first: Array  # the diagonal at the last restart
     advantage: Array  # a running mean of the log of how much better the diagonal fits
     pairs: Array
@@ -56,10 +58,10 @@ class Secants(NamedTuple):
 
     def times(self, grad: Array) -> Array:
         """H·grad."""
-        first = _along(self.inverse, _along(self.steps, grad))
-        middle = self.guess * (grad - _mix(first, self.changes))
-        missing = self.curvatures * first - _along(self.changes, middle)
-        return middle + _mix(_mix(missing, self.inverse), self.steps)
+        first = _matvec(self.inverse, _matvec(self.steps, grad))
+        middle = self.guess * (grad - _vecmat(first, self.changes))
+        missing = self.curvatures * first - _matvec(self.changes, middle)
+        return middle + _vecmat(_vecmat(missing, self.inverse), self.steps)
 
     def restarted(self, diagonal: Array, due: Array) -> "Secants":
         """With no pairs and this first guess, if `due`."""
@@ -90,7 +92,7 @@ class Secants(NamedTuple):
             for rows, row in ((self.steps, s), (self.changes, y))
         )
         kept = jnp.where(new[:, None] | new[None, :], 0, self.inverse)
-        column = jnp.where(new, 1, -_along(kept, _along(steps, y))) / curvature
+        column = jnp.where(new, 1, -_matvec(kept, _matvec(steps, y))) / curvature
         return Secants(
             steps,
             changes,
@@ -109,7 +111,7 @@ class Secants(NamedTuple):
 
 def bfgs_update(inverse: Array, s: Array, y: Array) -> Array:
     """The inverse Hessian changed to take y to s, if their curvature is positive."""
-    curvature, guess = jnp.sum(s * y), _along(inverse, y)
+    curvature, guess = jnp.sum(s * y), _matvec(inverse, y)
     half = ((1 + jnp.sum(y * guess) / curvature) / 2 * s - guess) / curvature
     half = jnp.where((curvature > 0) & jnp.isfinite(half), half, 0)
     return inverse + jnp.outer(half, s) + jnp.outer(s, half)
@@ -126,7 +128,7 @@ class Matrix(NamedTuple):
         return jnp.sum(self.inverse * np.eye(len(self.inverse), dtype=self.inverse.dtype), axis=1)
 
     def times(self, grad: Array) -> Array:
-        return _along(self.inverse, grad)
+        return _matvec(self.inverse, grad)
 
     def restarted(self, diagonal: Array, due: Array) -> "Matrix":
         return trees.where(due, Matrix(jnp.diag(diagonal), jnp.int32(0)), self)

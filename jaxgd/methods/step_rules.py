@@ -23,6 +23,8 @@ from jaxgd.trees import Params, Scalar
 
 
 class Path(abc.ABC):
+    """Where a step of each size would lead, from the oracle's point."""
+
     oracle: Oracle
 
     @abc.abstractmethod

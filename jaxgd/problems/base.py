@@ -50,7 +50,7 @@ class Eigenbasis(NamedTuple):
 class Attainment(NamedTuple):
     """What a point shows about whether there is a minimiser at all."""
 
-    likely: Array  # it is certain unless `escape` is open
+    likely: Array  # there is one, unless `escape` is a direction that no restriction blocks
     escape: Params  # a direction in which f falls for ever; zero if none was found
 
 
@@ -64,7 +64,8 @@ class Problem(Function):
             test judges one by one.
         start_given: false if x0 is only a default, which a method may replace.
         may_lack_minimiser: a small gradient proves nothing until `attainment` agrees.
-        takes_minimiser: `minimiser` is the user's word, and so allows for any restriction.
+        takes_minimiser: `minimiser` was given by the user, so it is taken to allow for any
+            constraint or penalty.
     """
 
     x0: Params

@@ -38,7 +38,7 @@ class NonlinearLeastSquares(Objective):
         return self._traced(NonlinearLeastSquares.residuals, x)
 
     def _products(self, x: Params, free: Array | bool = True) -> tuple[Array, Linear, Linear]:
-        """The residuals, v ↦ Jv and w ↦ Jᵀw. Reverse mode alone suits `custom_vjp` too."""
+        """The residuals, v ↦ Jv and w ↦ Jᵀw, in reverse mode only, as a `custom_vjp` needs."""
         flat, unravel = trees.ravel_real(x)
 
         def of_free(v: Array) -> Array:
@@ -47,7 +47,7 @@ class NonlinearLeastSquares(Objective):
         residuals, pull = jax.vjp(of_free, flat)
         try:
             push = jax.vjp(pull, residuals)[1]
-        except (ValueError, NotImplementedError):  # as for `hvp`
+        except (ValueError, NotImplementedError):  # JAX cannot differentiate it twice
             times = sequential_vmap(lambda v: central_difference(of_free, flat, v))
             return residuals, times, lambda w: pull(w)[0]
         return residuals, lambda v: push((v,))[0], lambda w: pull(w)[0]
@@ -76,7 +76,11 @@ class NonlinearLeastSquares(Objective):
         return GaussNewton(scales, factor)
 
     def correction(self, x: Params, grad: Params, radius: Scalar = jnp.inf) -> Correction:
-        """Where the Hessian is too soft to resolve, the Jacobian may be, with twice the digits."""
+        """Newton's correction, or Gauss–Newton's where the Hessian is nearly singular.
+
+        The Jacobian's condition number is the square root of the Hessian's, so it resolves twice
+        the digits.
+        """
         newton, (flat, unravel) = super().correction(x, grad, radius), trees.ravel_real(x)
         if not _can_factor(jax.eval_shape(self.residuals, x), flat):
             return newton
@@ -106,7 +110,7 @@ def _can_factor(residuals: Any, x: Array) -> bool:
 
 
 def _jacobian(times: Linear, x: Array) -> tuple[Array, Array]:
-    """With columns of unit length, and their lengths."""
+    """The Jacobian with its columns scaled to unit length, and the lengths that they had."""
     columns = jax.vmap(times)(jnp.eye(x.size, dtype=x.dtype))
     lengths = jax.vmap(trees.norm)(columns)
     return (columns / jnp.where(lengths > 0, lengths, 1)[:, None]).T, lengths

@@ -50,9 +50,9 @@ def _product(matrix: Any) -> Any:
 
 
 def pseudoinverse(matrix: Any, target: Any, noise: Noise) -> Pseudoinverse:
-    """With unit columns, so that their units cannot pass for rank deficiency.
+    """Factor a system, on the host if its matrix is NumPy's.
 
-    A NumPy matrix is factored on the host.
+    The columns are first scaled to unit length, so that a small unit cannot pass for a lost rank.
     """
     xp, eps = data.namespace(matrix), float(np.finfo(matrix.dtype).eps)
     norms = data.column_norms(matrix)

@@ -1,6 +1,6 @@
 """Gives a finished run its derivatives.
 
-The loop itself is never differentiated. Its results borrow the derivatives of a stand-in with the
+The loop itself is never differentiated. Its results take the derivatives of a stand-in with the
 same values, which compilation drops unless a derivative is taken. For `steps=n` the stand-in is
 those steps in a scan. Otherwise it is the minimiser, as a fixed point of x ↦ prox(x − t∇f(x), t)
 for any t > 0. Differentiating that gives one linear system, whatever method found the point.
@@ -39,7 +39,7 @@ def frozen(tree: Any) -> Any:
 def with_derivatives(
     run: Run, solution: Solution, steps: int | None, earlier: Solution | None = None
 ) -> Solution:
-    """Those of the steps up to `steps` that were taken or, without, those of the minimiser."""
+    """The solution with the derivatives of its `steps`, or if that is None, of the minimiser."""
     solution = frozen(solution)
     progress = solution.progress
     if steps is None:
@@ -74,7 +74,10 @@ def _stepped_from(at: Iterate) -> dict[str, Any]:
 
 
 def _found_minimiser(run: Run, at: Iterate, solution: Solution) -> Array:
-    """A threshold on a metric does not show that, and neither does a stall at a small gradient."""
+    """Whether the run has ended at a minimiser, so that it may have the minimiser's derivatives.
+
+    Neither `until` nor a stall shows that, so after those the Newton correction decides.
+    """
     converged = solution.status == Status.CONVERGED.value
     shown = converged & (run.options.tests_error or run.options.tol is not None)
     unsure = ~shown & (converged | (solution.status == Status.STALLED.value)) & ~solution.separable
@@ -127,6 +130,7 @@ def _unrolled(run: Run, steps: int, earlier: Solution | None) -> tuple[Iterate, 
 
 @jax.custom_jvp
 def _with_tangent_of(own: Array, stand_in: Array, valid: Array) -> Array:
+    """`own`, with the derivative of `stand_in` if `valid`, and else with NaN for a derivative."""
     return own
 
 
@@ -137,7 +141,7 @@ def _(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, A
 
 
 class _Condition(NamedTuple):
-    """Functions of flat vectors. All that they close over is among their leaves."""
+    """The parts of the optimality condition, on flat vectors. Their data is among their leaves."""
 
     grad: Callable[[Array], Array]
     prox: Callable[[Array, Array], Array]

@@ -78,11 +78,11 @@ class Options(eqx.Module):
 
     @property
     def records_a_reading(self) -> bool:
-        """Whether the history holds what a review finds."""
+        """Whether the history holds the value or the gradient norm, which a review finds."""
         return self.history is not None and bool({"value", "grad_norm"} & set(self.history.names))
 
     def without_functions(self) -> "Options":
-        """As a `Run` holds them. It has the user's metrics apart, as they depend on its problem."""
+        """Without the user's metrics, which a `Run` holds apart: they depend on its problem."""
         return dataclasses.replace(self, own_metrics={}) if self.own_metrics else self
 
     def recorded_bytes(self, x: Params) -> int:

@@ -19,7 +19,8 @@ FOR_FADING, FOR_ROUNDING, FOR_SOFT_SLOPE = 2, len(_STRIDES), len(_STRIDES) + _JI
 # Far probes nudge entries by this share of their size, and then scale them by random powers of ten.
 _NUDGE, _DECADES = 1e-2, 10
 _TO_START, _ONWARD, _FIRST_NUDGE, _FIRST_DRAW = 0, 1, 2, 6
-_FEW_PROBES, _MANY_PROBES = 64, 256  # the rest test convexity, and half move one entry of any kind
+# Probes past the first few test convexity. Half of those move one entry, level or not.
+_FEW_PROBES, _MANY_PROBES = 64, 256
 
 
 class LocalModel(NamedTuple):
@@ -94,7 +95,7 @@ class Rounding(NamedTuple):
 
 
 def usual_rounding(local: LocalModel) -> Rounding:
-    """That of a quadratic or a regression, whose terms are known, so that it needs no probes."""
+    """The rounding of a quadratic or a regression. Its terms are known, so it needs no probes."""
     grad, zero = local.eps * local.usual_grad, jnp.zeros_like(local.value)
     misfit = local.spread * local.scaling.scales**2
     terms = jnp.stack([grad * local.correction, local.eps * misfit * local.x])
@@ -105,7 +106,7 @@ def usual_rounding(local: LocalModel) -> Rounding:
 def probe_near(function: Smooth, local: LocalModel, count: Array) -> Rounding:
     """Hold the function against its model. What its Hessian cannot explain is rounding."""
     x, direction = local.x, local.correction
-    # The other entries of the correction may be second-order effects of these.
+    # The entries of the correction that do not lead may be second-order effects of those that do.
     lengths = abs(direction) * local.scaling.scales
     leads = lengths > local.eps**0.5 * lengths.max()
     strides = jnp.array(_STRIDES + (0,) * _JITTERS, x.dtype)
@@ -174,7 +175,11 @@ class Surroundings(NamedTuple):
 
 
 def _far_point(x: Array, sizes: Array, seed: Array) -> Array:
-    """A third of the entries stay as they are, since a lost peak shows if its width alone grows."""
+    """x with entries scaled by random powers of ten.
+
+    A third of them stay as they are. A peak that has underflowed shows again if only its width
+    grows, but not if its centre moves away as well.
+    """
     kind, power = pseudorandom(x, seed), pseudorandom(x, seed + _MANY_PROBES)
     factor = 10 ** (_DECADES * (2 * power - jnp.sign(power)))
     return jnp.where(abs(kind) < 2 / 3, x, jnp.where(kind < -5 / 6, -factor, factor) * sizes)

@@ -67,7 +67,7 @@ class Code:
 
     @functools.cached_property
     def function(self) -> Callable[..., list[Any]]:
-        """Under `jit`, so that JAX derives each of its transformations once."""
+        """Evaluates the jaxpr. It is jitted, so that JAX derives each transformation of it once."""
         jaxpr = self.jaxpr
         return jax.jit(lambda *inputs: jax.core.eval_jaxpr(jaxpr, (), *inputs))
 
@@ -94,7 +94,7 @@ class Traced:
 
     @property
     def shapes(self) -> Any:
-        """Those of the result, as `jax.eval_shape` gives them."""
+        """The shapes of the result, as `jax.eval_shape` gives them."""
         return self.code.result.fill(map(_shape, self.code.outputs))
 
     def __call__(self, *args: Any) -> Any:
@@ -204,7 +204,7 @@ def apply_equation(jaxpr: Any, equation: Any, *operands: Any) -> list[Any]:
 
 
 def _describe_derivative(jaxpr: Any, equation: Any) -> Hashable:
-    """A custom rule is Python that has not run yet, so it too must be traced to be known."""
+    """Describe a custom derivative. Its rule is Python that has not run yet, so it is traced."""
     if _is_activation(equation):
         return None
 
