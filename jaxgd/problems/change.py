@@ -39,23 +39,23 @@ class ChangeOfVariables(NamedTuple):
     @property
     def _share(self) -> Any:
         """How the coefficients follow the level."""
-        xp = data.namespace(self)
+        xp = data.array_module(self)
         return xp.where(self.pivot, 1 / xp.where(self.pivot, self.means, 1), 0)
 
     def standard(self, w: Any) -> Any:
         level = (self.means * w).sum() - self.target_mean
-        return data.namespace(self, w).where(self.pivot, level, w * self.scales)
+        return data.array_module(self, w).where(self.pivot, level, w * self.scales)
 
     def original(self, z: Any) -> tuple[Any, Any]:
         """The coefficients and the level."""
-        xp = data.namespace(self, z)
+        xp = data.array_module(self, z)
         w, own = xp.where(self.pivot, 0, z / self.scales), xp.where(self.pivot, z, 0).sum()
         rest = (self.means * w).sum() - self.target_mean
         return w + self._share * (own - rest), xp.where(self.pivot.any(), own, rest)
 
     def pulled_back(self, by_coefficient: Any, by_level: Any) -> Any:
         """Gradients in z, a row each, from the derivatives by the two results of `original`."""
-        xp = data.namespace(self, by_coefficient)
+        xp = data.array_module(self, by_coefficient)
         share, pivot, means, scales = (
             xp.broadcast_to(part, by_coefficient.shape)
             for part in (self._share, self.pivot, self.means, self.scales)
@@ -68,7 +68,7 @@ class ChangeOfVariables(NamedTuple):
 
     def original_gradient(self, grad: Any, centre: Any = 0) -> Any:
         """A gradient in z as one in w or, with `centre`, in columns that it is subtracted from."""
-        xp = data.namespace(self, grad)
+        xp = data.array_module(self, grad)
         by_level = xp.where(self.pivot, grad, 0).sum()
         return xp.where(self.pivot, 0, grad * self.scales) + (self.means - centre) * by_level
 
@@ -90,7 +90,7 @@ class Columns(NamedTuple):
             centred.target_mean,
             data.constant(data.cast(ridge, dtype)),
         )
-        xp, has_ridge = data.namespace(parts), checks.is_traced(ridge) or bool(ridge.any())
+        xp, has_ridge = data.array_module(parts), checks.is_traced(ridge) or bool(ridge.any())
         means, spreads, target_mean, ridge = (xp.asarray(part, dtype) for part in parts)
         intercept = xp.ones(len(ridge) - len(means), dtype)
         means, own = xp.concatenate([means, intercept]), xp.concatenate([spreads, 0 * intercept])
@@ -107,13 +107,13 @@ class Columns(NamedTuple):
 
         A tie goes to the last, which is where an intercept is.
         """
-        xp = data.namespace(self, allowed)
+        xp = data.array_module(self, allowed)
         eligible = allowed & (abs(self.means) > self.spreads)
         variation = xp.where(eligible, self.spreads, 1) / xp.where(eligible, abs(self.means), 1)
         return eligible & (xp.arange(len(eligible))[::-1] == variation[::-1].argmin())
 
     def change(self, pivot: Any) -> ChangeOfVariables:
-        xp = data.namespace(self, pivot)
+        xp = data.array_module(self, pivot)
         # A coefficient takes its mean with it, unless the pivot's column stands in for the ones.
         variation = xp.where(pivot, self.spreads / xp.where(pivot, abs(self.means), 1), 0).sum()
         carried = self.means * xp.where(pivot.any(), variation, 1)

@@ -67,12 +67,12 @@ class Conditioned(Problem):
     def _lifted(self, z: Any, change: ChangeOfVariables) -> Any:
         """The unknowns of `loss`. An intercept is not among them, as it is part of the level."""
         w, level = change.original(z)
-        return data.namespace(w).append(w[: self.loss.x0.size - 1], level)
+        return data.array_module(w).append(w[: self.loss.x0.size - 1], level)
 
     def _pulled_back(self, grad: Any, by_coefficient: Any = 0) -> Any:
         """Gradients of `loss`, a row each, plus any in w, as gradients in z."""
         level = grad[..., -1:]
-        own = data.namespace(grad).concatenate([grad[..., :-1], 0 * level], axis=-1)
+        own = data.array_module(grad).concatenate([grad[..., :-1], 0 * level], axis=-1)
         return self.change.pulled_back(own[..., : self.x0.size] + by_coefficient, level)
 
     def value(self, x: Array) -> Array:
@@ -93,7 +93,7 @@ class Conditioned(Problem):
 
     def _ridge_rows(self) -> Any:
         """The ridge's share of the Hessian in z is this matrix's transpose times itself."""
-        xp = data.namespace(self.ridge, self.change)
+        xp = data.array_module(self.ridge, self.change)
         return self.change.pulled_back(xp.diag(xp.sqrt(self.ridge)), 0)
 
     def ridge_step(self, x: Array) -> tuple[Array, Array]:
@@ -145,7 +145,7 @@ class ConditionedSquares(Conditioned):
         if self.factors is not None or not self.loss.can_factor:
             return self
         xp, zero = (
-            data.namespace(self.loss.matrix, self.change),
+            data.array_module(self.loss.matrix, self.change),
             np.zeros(self.x0.size, self.x0.dtype),
         )
         matrix = self.loss.matrix.dense()
@@ -215,7 +215,7 @@ def conditioned(
         loss = Logistic(origin, centred.matrix, problem.signs, origin)
         return ConditionedLogistic(x0, loss, change, *rest)
     squares = LeastSquares(origin, centred.matrix, centred.target, centred.floor, None)
-    xp = data.namespace(change)
+    xp = data.array_module(change)
     offsets = xp.where(change.pivot, 0, change.means / change.scales)
     noise = Noise(centred.epsilon * xp.hypot(offsets, 1), centred.rows, centred.floor)
     return ConditionedSquares(x0, squares, change, *rest, noise=noise)

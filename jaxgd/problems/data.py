@@ -24,24 +24,24 @@ def common_dtype(*arrays: Any) -> np.dtype:
     return jax.dtypes.canonicalize_dtype(np.float64 if wide else np.float32)
 
 
-def namespace(*arrays: Any) -> Any:
+def array_module(*arrays: Any) -> Any:
     """NumPy, which compiles nothing, unless one of the arrays is traced or on a device."""
     return jnp if any(isinstance(a, jax.Array) for a in jax.tree.leaves(arrays)) else np
 
 
 def cast(array: Any, dtype: np.dtype) -> Any:
-    """On the host, unless it is traced."""
+    """The array in this dtype, and on the host unless it is traced."""
     return array.astype(dtype) if checks.is_traced(array) else np.asarray(array, dtype)
 
 
 def constant(array: Any) -> Any:
-    """With no derivative."""
+    """The array, with no derivative."""
     return jax.lax.stop_gradient(array) if checks.is_traced(array) else array
 
 
 def column_norms(matrix: Any) -> Any:
     """Right even where the squares would overflow or underflow."""
-    xp, largest = namespace(matrix), abs(matrix).max(axis=0)
+    xp, largest = array_module(matrix), abs(matrix).max(axis=0)
     units = xp.where(largest > 0, largest, 1)
     return units * xp.sqrt(((matrix / units[None, :]) ** 2).sum(axis=0))
 
@@ -49,7 +49,7 @@ def column_norms(matrix: Any) -> Any:
 def with_ones(matrix: Any) -> Any:
     """The matrix with a last column of ones."""
     ones = np.ones((matrix.shape[0], 1), matrix.dtype)
-    return (scipy.sparse if scipy.sparse.issparse(matrix) else namespace(matrix)).hstack(
+    return (scipy.sparse if scipy.sparse.issparse(matrix) else array_module(matrix)).hstack(
         [matrix, ones]
     )
 

@@ -54,7 +54,7 @@ def pseudoinverse(matrix: Any, target: Any, noise: Noise) -> Pseudoinverse:
 
     The columns are first scaled to unit length, so that a small unit cannot pass for a lost rank.
     """
-    xp, eps = data.namespace(matrix), float(np.finfo(matrix.dtype).eps)
+    xp, eps = data.array_module(matrix), float(np.finfo(matrix.dtype).eps)
     norms = data.column_norms(matrix)
     units = xp.where(norms > 0, norms, 1)
     left, scales, right = xp.linalg.svd(matrix / units[None, :], full_matrices=False)

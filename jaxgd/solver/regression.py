@@ -163,14 +163,14 @@ class Regression:
         self.ridge = data.cast(problem.ridge, dtype) * scales**2 + more
         self.columns = Columns.of(problem.centred, self.ridge, dtype)
         x0 = data.cast(problem.x0, dtype)
-        self.start = data.namespace(x0, self.lower, self.upper).clip(x0, self.lower, self.upper)
+        self.start = data.array_module(x0, self.lower, self.upper).clip(x0, self.lower, self.upper)
 
     def first_attempt(self) -> _Attempt:
         nowhere = np.zeros((2, self.start.size), bool)
         return self._attempt(~nowhere[0], self.start, nowhere)
 
     def _attempt(self, is_free: Any, w: Any, tried: Any) -> _Attempt:
-        xp = data.namespace(w, self.l1, self.columns)
+        xp = data.array_module(w, self.l1, self.columns)
         rows = xp.stack([w < 0, w >= 0]) | (self.l1 == 0)[None, :]
         pivot = self.columns.pivot_among(is_free & ~(tried & rows).any(axis=0))
         signs = xp.where(w < 0, -1, 1).astype(w.dtype)
@@ -182,7 +182,7 @@ class Regression:
             self.method,
             self.columns.change(attempt.pivot),
         )
-        xp = data.namespace(change, attempt, self.lower, self.upper, self.l1)
+        xp = data.array_module(change, attempt, self.lower, self.upper, self.l1)
         pivot, scales = change.pivot, change.scales
         tilt = xp.where(pivot, attempt.signs * self.l1, 0)
         if isinstance(restriction, sets.Box):
@@ -262,7 +262,7 @@ def _spread(weights: Any, x: Array) -> Any:
     if not (is_array and np.shape(weights) in ((), x.shape)):
         return trees.spread("the bounds or the penalty's weights", weights, x)
     weights = data.cast(weights, x.dtype)
-    return data.namespace(weights).broadcast_to(weights, x.shape)
+    return data.array_module(weights).broadcast_to(weights, x.shape)
 
 
 def with_evaluations_of(earlier: Solution | None, solution: Solution) -> Solution:

@@ -24,7 +24,7 @@ from jaxgd.sweeps.dataset import BUDGET_VARIABLE, Results, environment, stopping
 from jaxgd.sweeps.grid import Grid
 from jaxgd.sweeps.groups import Pairing
 from jaxgd.sweeps.hosts import find_host
-from jaxgd.sweeps.identity import digest, settings
+from jaxgd.sweeps.identity import json_digest, settings
 from jaxgd.sweeps.progress import progress_bar
 from jaxgd.sweeps.pruning import Halving
 from jaxgd.sweeps.sweeper import Sweeper
@@ -141,7 +141,9 @@ def sweep(
         saved = None
         if checkpoint is not None or host.size > 1:
             described = settings(cells, options, bool(jax.enable_x64.value))
-            host.agree(described | {"budget": digest(budgets.steps.tolist()), "prune": repr(prune)})
+            host.agree(
+                described | {"budget": json_digest(budgets.steps.tolist()), "prune": repr(prune)}
+            )
         if checkpoint is not None:
             saved = Checkpoint(checkpoint, cells, described, made_by, locks=host.rank == 0)
             stack.enter_context(saved.opened())

@@ -37,7 +37,7 @@ class Budgets(NamedTuple):
         )
 
     def scaled(self, share: float) -> "Budgets":
-        """Rounded, and with at least one step where there was any."""
+        """A share of each budget, rounded, and at least one step where there was any."""
         steps = np.clip(np.rint(share * self.steps), 1, None).astype(np.int32)
         return self._replace(steps=np.minimum(steps, self.steps))
 

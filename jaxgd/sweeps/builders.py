@@ -134,7 +134,7 @@ class Family:
         return first, functools.reduce(lambda _, later: later, built, first)
 
     def tables(self, fn: Callable[[Any], Any], most_rows: int = 2**31) -> Iterator[Table]:
-        """`fn` of every object. If its result may close over a setting, one at a time."""
+        """`fn` of every object. A result that may close over a setting is a table by itself."""
         if not self._builder.traced:
             yield Table(self.positions, fn(self.example))
             return
@@ -209,7 +209,7 @@ class Builder:
         self.axes = list(dict.fromkeys(self.concrete + [e.axis for e in self._entries.values()]))
 
     def on(self, grid: Grid) -> "Builder":
-        """The same for a part of its grid."""
+        """This builder, for a part of its grid."""
         return Builder(self._source, self._check, self._names, grid)
 
     def build(self, settings: dict[str, Any]) -> Any:
@@ -229,7 +229,7 @@ class Builder:
         return {name: e.values[places[self.axes.index(e.axis)]] for name, e in entries.items()}
 
     def families(self) -> Iterator[Family]:
-        """One at a time, since each may hold data of its own."""
+        """The families in turn, since each may hold data of its own."""
         for places in itertools.product(*map(self._places_alike, self.axes)):
             yield Family(self, dict(zip(self.axes, places, strict=True)))
 

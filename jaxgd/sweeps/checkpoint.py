@@ -15,7 +15,7 @@ import numpy as np
 from jaxgd.sweeps.dataset import Piece
 from jaxgd.sweeps.grid import Grid
 from jaxgd.sweeps.hosts import first_difference
-from jaxgd.sweeps.identity import Identity, digest
+from jaxgd.sweeps.identity import Identity, json_digest
 from jaxgd.sweeps.states import Saved
 
 CHECKPOINT_VERSION = 2
@@ -73,7 +73,7 @@ class Checkpoint:
             raise ValueError(f"checkpoint must be a folder, but {self._folder} is a file")
         self._grid, self._settings, self._environment = grid, settings, environment
         self._labels = {name: entry.labels.tolist() for name, entry in grid.entries.items()}
-        self._grid_file = f"grid-{digest(self._labels)[:16]}.json"
+        self._grid_file = f"grid-{json_digest(self._labels)[:16]}.json"
         self._locks, self._files, self._admitted = locks, list[_File](), list[_File]()
         self.earlier: list[Earlier] = []
 
@@ -87,7 +87,7 @@ class Checkpoint:
         ):
             paths = (sorted(self._folder.glob(f"{stem}-*.npz")) for stem in ("runs", "states"))
             self._files = list(map(_open, itertools.chain(*paths)))
-            sweeps = {digest(file.about["settings"]): file.about for file in self._files}
+            sweeps = {json_digest(file.about["settings"]): file.about for file in self._files}
             self.earlier = [
                 self._as_earlier(about)
                 for about in sweeps.values()
@@ -147,7 +147,7 @@ class Checkpoint:
         return Earlier(theirs, places, budget)
 
     def _labels_of(self, about: dict[str, Any]) -> dict[str, list[Any]]:
-        """Format 1 has only their digests, so its axes cannot grow."""
+        """The values on a saved sweep's axes. Format 1 lacks them, so its axes cannot grow."""
         path = self._folder / about.get("grid", "")
         return json.loads(path.read_bytes()) if path.is_file() else {}
 

@@ -138,6 +138,8 @@ def _padded(rows: np.ndarray, shape: Sequence[int]) -> np.ndarray:
 
 
 class Results:
+    """The variables of a sweep's Dataset, filled in as runs end."""
+
     def __init__(self, grid: Grid, options: Options) -> None:
         self._grid, self._options = grid, options
         self._variables: dict[str, _Variable] = {}

@@ -25,7 +25,7 @@ from jaxgd.solver.solution import Solution
 from jaxgd.status import OUT_OF_STEPS
 from jaxgd.sweeps.budgets import Budgets
 from jaxgd.sweeps.grid import Runs, as_slice
-from jaxgd.sweeps.progress import Report
+from jaxgd.sweeps.progress import ProgressBar
 from jaxgd.sweeps.states import Latest
 
 SECONDS_BETWEEN_SAVES = 2.0
@@ -76,7 +76,7 @@ class Executor:
     deliver: Callable[[Runs, Solution], None]
     keep: Callable[[np.ndarray, SolverState], None] | None = None
     saving: bool = False
-    report: Report = dataclasses.field(default_factory=Report)
+    report: ProgressBar = dataclasses.field(default_factory=ProgressBar)
 
     def __post_init__(self) -> None:
         self._layout = self.programs.layout

@@ -170,7 +170,7 @@ class Grid:
 
     @property
     def coords(self) -> dict[str, Any]:
-        """As a Dataset takes them."""
+        """The coordinates of the grid's Dataset."""
         paired = {name: (e.axis, e.labels) for name, e in self.entries.items() if name != e.axis}
         return self.axes | paired | self.plain
 

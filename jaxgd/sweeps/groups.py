@@ -89,11 +89,11 @@ class Pairing:
 
     @functools.cached_property
     def families(self) -> list[Family]:
-        """Those of the methods."""
+        """The families of the methods."""
         return list(self.methods.families())
 
     def groups(self, predictor: Predictor | None = None) -> Iterator[Group]:
-        """One at a time. The predictor records what theory says of each on the way."""
+        """The groups of runs, in turn. The predictor records what theory says of each."""
         grid = self.problems.grid
         rotates = self.rotate and any(f.example.rotation_equivariant for f in self.families)
         cells_by_problem = grid.cells_by(self.problems.axes)

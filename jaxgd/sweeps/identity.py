@@ -20,15 +20,15 @@ _PROBE_STEPS = 3
 _REPEATED_RUNS = 8
 
 
-def digest(values: Any) -> str:
-    """Of JSON values. Saved checkpoints fix the formula."""
+def json_digest(values: Any) -> str:
+    """A hash of JSON values. Saved checkpoints fix the formula."""
     text = json.dumps(values).encode()
     return hashlib.sha256(f"uint8({len(text)},)".encode() + text).hexdigest()
 
 
 def settings(grid: Grid, options: Options, x64: bool) -> dict[str, Any]:
     """All of a sweep that can be written down, as JSON values."""
-    entries = {name: digest(entry.labels.tolist()) for name, entry in grid.entries.items()}
+    entries = {name: json_digest(entry.labels.tolist()) for name, entry in grid.entries.items()}
     history = options.history
     return stopping_rules(options) | {
         **{f"grid[{name!r}]": entry for name, entry in (entries | grid.plain).items()},
@@ -59,7 +59,7 @@ class Identity:
 
     @functools.cached_property
     def about(self) -> dict[str, Any]:
-        """As a checkpoint's files have it."""
+        """What a checkpoint's files record of the group."""
         first = int(self.group.runs.cells.min())
         return {"batch": first, "code": self.group.code, "probe": self.probe}
 

@@ -17,7 +17,7 @@ from jaxgd.status import Status
 QUIET_SECONDS = 2.0
 
 
-class Report:
+class ProgressBar:
     """What a sweep tells its progress bar, if it has one."""
 
     def __init__(self, bar: Progress | None = None) -> None:
@@ -50,9 +50,9 @@ def _is_watched() -> bool:
 
 
 @contextlib.contextmanager
-def progress_bar(total: int, wanted: bool) -> Iterator[Report]:
+def progress_bar(total: int, wanted: bool) -> Iterator[ProgressBar]:
     if not (wanted and _is_watched()):
-        yield Report()
+        yield ProgressBar()
         return
     notes = TextColumn("{task.fields[step]}"), TextColumn("{task.fields[best]}")
     columns = (*Progress.get_default_columns(), MofNCompleteColumn(), *notes)
@@ -61,7 +61,7 @@ def progress_bar(total: int, wanted: bool) -> Iterator[Report]:
     timer = threading.Timer(QUIET_SECONDS, bar.start)
     timer.start()
     try:
-        yield Report(bar)
+        yield ProgressBar(bar)
     finally:
         timer.cancel()
         timer.join()

@@ -29,7 +29,7 @@ class Saved:
 
 
 class States:
-    """All that a sweep of `size` cells has."""
+    """All the saved states of a sweep of `size` cells."""
 
     def __init__(self, size: int) -> None:
         self._size, self._saved = size, list[Saved]()

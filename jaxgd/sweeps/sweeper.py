@@ -21,17 +21,17 @@ from jaxgd.sweeps.execute import Executor
 from jaxgd.sweeps.grid import Runs, require_room
 from jaxgd.sweeps.groups import Group, Pairing
 from jaxgd.sweeps.hosts import Host
-from jaxgd.sweeps.identity import Identity, digest
+from jaxgd.sweeps.identity import Identity, json_digest
 from jaxgd.sweeps.plan import Plan, compile_plan
 from jaxgd.sweeps.predictions import Predictor
-from jaxgd.sweeps.progress import Report
+from jaxgd.sweeps.progress import ProgressBar
 from jaxgd.sweeps.pruning import Halving
 from jaxgd.sweeps.states import Saved, States
 
 
 @dataclasses.dataclass
 class Sweeper:
-    """It fills `results`.
+    """Makes the runs of a sweep, and fills `results` with them.
 
     Attributes:
         kernel: a GPU kernel may take the steps.
@@ -44,7 +44,7 @@ class Sweeper:
     host: Host
     checkpoint: Checkpoint | None
     results: Results
-    report: Report
+    report: ProgressBar
     loops: set[str] = dataclasses.field(default_factory=set)
 
     def __post_init__(self) -> None:
@@ -191,7 +191,7 @@ class Sweeper:
         if is_rung or checkpoint is not None:
             executor.keep = keep
         if executor.keep or self._states:
-            kind = digest([group.basis, programs.state_structure])
+            kind = json_digest([group.basis, programs.state_structure])
             latest = self._states.latest(kind, budgets.of)
         held = programs.state_bytes // programs.layout.size * (is_rung and checkpoint is None)
         require_room(
