@@ -80,6 +80,7 @@ class Row(NamedTuple):
     tolerance: float = 1e-8
 
 
+_transformer = partial(networks.transformer, width=128, depth=4, runs=32, steps=300, batch=64)
 ROWS = {
     "κ map 256 × 4,096, d = 32, GD": Row(kappa_map),
     "κ map 256 × 4,096, d = 32, heavy ball": Row(partial(kappa_map, momentum=0.9)),
@@ -92,9 +93,8 @@ ROWS = {
     "a step size for each of two layers, 256 × 256": Row(
         partial(networks.two_layers, side=256), 0.99, 1e-2
     ),
-    "transformer of 70 leaves, width 128, 32 rates": Row(
-        partial(networks.transformer, width=128, depth=4, runs=32, steps=300, batch=64), 0.9, 2e-2
-    ),
+    "transformer of 70 leaves, width 128, 32 rates": Row(_transformer, 0.9, 2e-2),
+    "the same, with its model in `jax.jit`": Row(partial(_transformer, jit=True), 0.9, 2e-2),
 }
 
 

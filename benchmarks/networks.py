@@ -87,17 +87,29 @@ class Transformer(linen.Module):
 
 
 def transformer(
-    ours: bool, width: int = 32, depth: int = 3, runs: int = 8, steps: int = 200, batch: int = 16
+    ours: bool,
+    width: int = 32,
+    depth: int = 3,
+    runs: int = 8,
+    steps: int = 200,
+    batch: int = 16,
+    *,
+    jit: bool = False,
 ) -> Call:
-    """The peer draws its batches as docs/models.md says that jaxgd does."""
+    """The peer draws its batches as docs/models.md says that jaxgd does.
+
+    With `jit`, the model's Python code runs in the first call alone, as the peer's always does.
+    """
     rng, model = np.random.default_rng(0), Transformer(width, depth)
     starts, strides = rng.integers(_VOCABULARY, size=(2, 20_000, 1))
     (text,) = _in_float32((starts + strides * np.arange(17)) % _VOCABULARY)
     params = jax.jit(model.init)(jax.random.key(0), text[:1, :-1])
     rates, held_out = np.geomspace(1e-4, 1e-3, runs), text[:batch]
 
+    apply = jax.jit(model.apply) if jit else model.apply
+
     def loss(params: Any, text: jax.Array) -> jax.Array:
-        logits = model.apply(params, text[:, :-1])
+        logits = apply(params, text[:, :-1])
         return optax.softmax_cross_entropy_with_integer_labels(logits, text[:, 1:]).mean()
 
     if ours:
