@@ -87,18 +87,20 @@ def as_table(sheet: Sheet, wanted: Wanted) -> Table:
         )
     if not features:
         raise ValueError(f"there is no column besides the target {names[target]!r}")
-    y, faults = _values(rows[target], names[target], decimal, is_target=True), {}
-    X = np.empty((len(y), len(features)), order="F")
-    for place, i in enumerate(features):
+    X, faults = np.empty((len(rows), len(features)), order="F"), {}
+    for place, i in [*enumerate(features), (None, target)]:
         try:
-            X[:, place] = _values(rows[i], names[i], decimal)
+            values = _values(rows[i], names[i], decimal, is_target=place is None)
         except ValueError as fault:
             faults[repr(names[i])] = str(fault)
+            continue
+        if place is not None:
+            X[:, place] = values
     if faults:
         (_, first), *others = faults.items()
         also = f". Text or gaps are also in {listed([*dict(others)], 20)}" if others else ""
         raise ValueError(first + also)
-    return Table(X, y, [names[i] for i in features], names[target])
+    return Table(X, values, [names[i] for i in features], names[target])
 
 
 def _is_blank(column: pd.Series) -> pd.Series:
