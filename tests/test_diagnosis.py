@@ -158,6 +158,12 @@ def test_far_more_columns_than_rows(l2):
     assert (report.rank, [*blamed(report)]) == ((None, []) if l2 else (20, ["rank"]))
 
 
+def test_wide_classes_are_separable_unless_rows_clash():
+    X = np.random.default_rng(0).normal(size=(3, 2100))
+    assert jaxgd.diagnose(jaxgd.logistic(X, [0, 1, 1])).separable
+    assert not jaxgd.diagnose(jaxgd.logistic(X[[0, 0, 0]], [0, 1, 1])).separable
+
+
 def test_a_large_matrix_that_is_badly_scaled():
     # Pairs of unknowns with [[a², ab/2], [ab/2, b²]] have known eigenvalues, and rescaled κ = 3.
     sizes = np.geomspace(1, 1e7, 2100)

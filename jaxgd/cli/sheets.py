@@ -15,7 +15,7 @@ from jaxgd.cli.tables import Sheet, Wanted, name_key
 
 _DELIMITERS = "\t;|,"  # in order of preference: a name or a number may well hold a comma
 _TITLE_ROWS = 50
-_SAMPLE_CELLS = 100_000
+_SAMPLE_CELLS = 20_000
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 # pandas 3.1 keeps every digit by itself, and deprecates the option.

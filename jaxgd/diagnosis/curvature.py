@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from jax.flatten_util import ravel_pytree
+from scipy.linalg import svdvals
 
 from jaxgd import checks, tracing
 from jaxgd.diagnosis.extremes import Extremes, extremes
 from jaxgd.diagnosis.findings import Columns, Finding
-from jaxgd.diagnosis.roots import Root, resolution
+from jaxgd.diagnosis.roots import Root, rank_of, resolution, unit_columns
 from jaxgd.problems.base import MAX_EIGENBASIS_DIM, Problem
 from jaxgd.problems.data import on_device
 from jaxgd.problems.least_squares import LeastSquares, least_squares
@@ -26,6 +27,12 @@ from jaxgd.status import Status
 
 _MOST_DENSE_ENTRIES = 2**26
 _SAMPLE_ROWS, _SAMPLE_ROWS_PER_COLUMN = 50_000, 1000
+_SEPARABLE = Finding(
+    "separable",
+    (),
+    "The classes are separable, wholly or in part: the loss keeps falling as coefficients "
+    "grow, so there is no minimiser to converge to. Add a penalty with l2.",
+)
 
 
 class LocalQuadratic(NamedTuple):
@@ -62,7 +69,8 @@ def curvature(problem: Problem, names: Sequence[str], may_sample: bool) -> Curva
     """`problem` comes from `in_one_vector`."""
     if _is_large(problem):
         ends = extremes(problem, names)
-        return Curvature(ends.eigenvalues, extremes=ends)
+        obstacle = _SEPARABLE if _fits_any_labels(problem) else None
+        return Curvature(ends.eigenvalues, obstacle=obstacle, extremes=ends)
     if isinstance(problem, LeastSquares):
         return _of_least_squares(problem, names)
     if isinstance(problem, Logistic):
@@ -75,11 +83,24 @@ def _is_large(problem: Problem) -> bool:
     if not isinstance(problem, VectorProblem):
         return problem.x0.size > MAX_EIGENBASIS_DIM
     rows, dim = problem.matrix.shape
-    is_thin = isinstance(problem, LeastSquares) and not _is_penalised(problem)
-    side = min(rows, dim) if is_thin else dim
-    is_held = isinstance(problem.matrix, Dense) and dim <= MAX_EIGENBASIS_DIM
-    too_long = rows * dim > _MOST_DENSE_ENTRIES or (dim > side and rows * dim * side > 2**34)
-    return side > MAX_EIGENBASIS_DIM or (too_long and not is_held)
+    if dim <= MAX_EIGENBASIS_DIM:
+        return not isinstance(problem.matrix, Dense) and rows * dim > _MOST_DENSE_ENTRIES
+    return not (isinstance(problem, LeastSquares) and _has_few_rows(problem))
+
+
+def _has_few_rows(problem: LeastSquares | Logistic) -> bool:
+    """Whether the Hessian has a root that is quick to decompose. A penalty adds rows to it."""
+    rows, dim = problem.matrix.shape
+    is_quick = rows * dim <= _MOST_DENSE_ENTRIES and rows * rows * dim <= MAX_EIGENBASIS_DIM**3 * 2
+    return rows < dim and is_quick and not _is_penalised(problem)
+
+
+def _fits_any_labels(problem: Problem) -> bool:
+    """Rows that are independent can be given any margins, so a plane separates the classes."""
+    if not isinstance(problem, Logistic) or not _has_few_rows(problem):
+        return False
+    X = unit_columns(np.asarray(problem.matrix.dense(), float))
+    return rank_of(svdvals(X), resolution(problem.x0.dtype)) == len(X)
 
 
 def _is_penalised(problem: LeastSquares | Logistic) -> bool:
@@ -212,11 +233,7 @@ def _near_quadratic_minimum(
 def _solved(problem: Problem) -> tuple[LocalQuadratic | None, Finding | None]:
     solution = solve(problem)
     if solution.separable:
-        message = (
-            "The classes are separable, wholly or in part: the loss keeps falling as coefficients "
-            "grow, so there is no minimiser to converge to. Add a penalty with l2."
-        )
-        return None, Finding("separable", (), message)
+        return None, _SEPARABLE
     if solution.status != Status.CONVERGED:
         message = f"jaxgd.solve found no minimiser to forecast the way to. {solution.message}"
         return None, Finding("unsolved", (), message)

@@ -17,6 +17,7 @@ from jaxgd.problems.vector import VectorProblem
 from jaxgd.theory.spectra import spectrum
 
 _WORK = 4 * 10**9  # entries read by one search for eigenvalues: a few seconds' worth
+_MOST_FOR_EIGENVALUES = 4096  # unknowns, for one decomposition if the search does not settle
 _TOLERANCE = 1e-4
 
 
@@ -39,20 +40,21 @@ def extremes(problem: Problem, names: Sequence[str]) -> Extremes:
     if rows < dim and not np.any(np.asarray(getattr(problem, "ridge", None), float) > 0):
         (_, greatest), settled = _ends(problem, which="max")
         return Extremes(np.array([0, greatest]), settled, [too_few_rows(rows, dim)])
-    ends, settled = _ends(problem)
-    found, sizes = Extremes(ends, settled, []), _sizes(problem)
-    if sizes is not None and sizes.max() > 1.01 * sizes.min():
-        rescaled, is_known = _ends(problem, preconditioner="jacobi")
+    (ends, settled), sizes, rescaled = _ends(problem), _sizes(problem), None
+    if sizes is not None:
+        rescaled, is_known = _surest_ends(problem, preconditioner="jacobi")
         if rescaled[0] > 0 and not (settled and ends[0] > 0):
-            least, settled = _least_eigenvalue(problem, sizes, rescaled[0])
-            ends = np.array([min(least, ends[0]) if ends[0] > least / 2 else least, ends[1]])
-        kappas = map(condition_number, (ends, rescaled))
-        findings = list(uneven_scales(names, sizes, *kappas)) if rescaled[0] > 0 else []
-        found = Extremes(ends, settled, findings, sizes, rescaled if is_known else None)
-    if not found.settled:
-        message = "The extreme eigenvalues have not settled, so any κ may be greater than shown."
-        found.findings.insert(0, Finding("unsolved", (), message))
-    return found
+            ends[0], settled = _least_eigenvalue(problem, sizes, rescaled[0])
+    if not settled and problem.x0.size <= _MOST_FOR_EIGENVALUES:
+        found, _ = _ends(problem, exact=True)
+        if found[0] > 0 or rescaled is None or rescaled[0] <= 0:  # else rounding hides the least
+            ends, settled = found, True
+    message = "The extreme eigenvalues have not settled, so κ may be greater than shown."
+    findings = [] if settled else [Finding("unsolved", (), message)]
+    if sizes is None or rescaled is None or rescaled[0] <= 0:
+        return Extremes(ends, settled, findings)
+    findings += uneven_scales(names, sizes, condition_number(ends), condition_number(rescaled))
+    return Extremes(ends, settled, findings, sizes, rescaled if is_known else None)
 
 
 def _budget(problem: Problem) -> int:
@@ -65,15 +67,24 @@ def _ends(problem: Problem, **options: Any) -> tuple[np.ndarray, bool]:
     budget = _budget(problem) if isinstance(problem, VectorProblem) else None
     ends = spectrum(problem, tol=_TOLERANCE, max_products=budget, **options)
     least = min(float(ends.min), 0) if ends.kappa == np.inf else float(ends.min)
-    return np.array([least, ends.max], float), bool(ends.converged)
+    # A method that is tuned for too small an L would diverge.
+    greatest = ends.max + ends.max_error if ends.converged else ends.max
+    return np.array([least, greatest], float), bool(ends.converged)
+
+
+def _surest_ends(problem: Problem, **options: Any) -> tuple[np.ndarray, bool]:
+    ends, settled = _ends(problem, **options)
+    if settled or problem.x0.size > _MOST_FOR_EIGENVALUES:
+        return ends, settled
+    return _ends(problem, exact=True, **options)
 
 
 def _sizes(problem: Problem) -> np.ndarray | None:
-    """None unless the diagonal is positive, and costs no more than a product."""
+    """None unless the diagonal is positive and uneven, and costs no more than a product."""
     if not isinstance(problem, VectorProblem) or isinstance(problem.matrix, Operator):
         return None
     diagonal = np.asarray(_diagonal(problem), float)
-    return np.sqrt(diagonal) if diagonal.min() > 0 else None
+    return np.sqrt(diagonal) if 0 < diagonal.min() < 0.98 * diagonal.max() else None
 
 
 @tracing.jit

@@ -32,8 +32,8 @@ class Finding(NamedTuple):
 
 def too_few_rows(rows: int, unknowns: int) -> Finding:
     message = (
-        f"There are {unknowns:,} unknowns and only {rows:,} rows, so many coefficients fit equally "
-        "well. Descent finds those nearest its start; an l2 penalty would choose for you."
+        f"There are {unknowns:,} unknowns and only {rows:,} rows, so the data cannot tell the "
+        "coefficients apart. Leave out columns, or let an l2 penalty choose."
     )
     return Finding("rank", (), message)
 

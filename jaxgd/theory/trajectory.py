@@ -226,13 +226,20 @@ def _forecast(law: Law, eigenvalues: Array, start: Array, tol: Array, worst: boo
     # Bisection finds some crossing, but the error may dip below the tolerance sooner.
     def searching(carry: Any) -> Array:
         steps, error = carry[0], modes.error(carry[1], carry[0])
+        size = jnp.max if worst else jnp.sum
+        # One plain sum shows that most steps are neither near the tolerance nor growing.
+        is_far = (size((unit_start * error) ** 2) > 1.01 * tol**2) & ~growth.any()
+        goes_on = lax.cond(is_far, lambda _: jnp.asarray(True), undecided, error)
+        return (steps < jnp.minimum(crossing, longest)) & goes_on
+
+    def undecided(error: Array) -> Array:
         growing = measure(jnp.where(growth, start * error, 0)) > 1e6 * measure(start)
-        return (steps < jnp.minimum(crossing, longest)) & ~reached(start * error) & ~growing
+        return ~reached(start * error) & ~growing
 
     def walk(carry: Any) -> Any:
         return carry[0] + 1, modes.following(carry[1], carry[0])
 
-    growth = (start != 0) & (modes.factors > 1)
+    growth, unit_start = (start != 0) & (modes.factors > 1), start / measure(start)
     longest = jnp.where(modes.is_geometric & ~growth.any(), 0, _LONGEST_WALK)
     steps, state = lax.while_loop(searching, walk, (jnp.int32(1), modes.first))
     error = modes.error(state, steps)

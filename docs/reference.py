@@ -1,0 +1,27 @@
+"""Tidies what the site's generator finds in the package, for the API reference."""
+
+import re
+from typing import Any
+
+import griffe
+
+_EXAMPLE = re.compile(r"^>>> .*(\n.+)*", re.MULTILINE)
+
+
+class Reference(griffe.Extension):
+    def on_instance(self, *, obj: griffe.Object, **_: Any) -> None:
+        """Examples become code. Markdown would take ">>>" for a quotation."""
+        if obj.docstring:
+            obj.docstring.value = _EXAMPLE.sub(r"```pycon\n\g<0>\n```", obj.docstring.value)
+
+    def on_class_members(self, *, cls: griffe.Class, **_: Any) -> None:
+        """A class describes its fields and arguments itself. Python's own text for them goes."""
+        for name, member in list(cls.members.items()):
+            if name == "__init__" and not member.is_alias:
+                member.docstring = None
+            elif (
+                member.is_alias
+                or name.startswith("_")
+                or (member.is_attribute and "property" not in member.labels)
+            ):
+                cls.del_member(name)
