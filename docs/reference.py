@@ -19,9 +19,9 @@ class Reference(griffe.Extension):
         for name, member in list(cls.members.items()):
             if name == "__init__" and not member.is_alias:
                 member.docstring = None
-            elif (
-                member.is_alias
-                or name.startswith("_")
-                or (member.is_attribute and "property" not in member.labels)
-            ):
+            elif member.is_alias or name.startswith("_") or _is_field(member):
                 cls.del_member(name)
+
+
+def _is_field(member: Any) -> bool:
+    return member.is_attribute and "property" not in member.labels

@@ -164,15 +164,16 @@ def test_wide_classes_are_separable_unless_rows_clash():
     assert not jaxgd.diagnose(jaxgd.logistic(X[[0, 0, 0]], [0, 1, 1])).separable
 
 
-def test_a_large_matrix_that_is_badly_scaled():
+@pytest.mark.parametrize("size", [2100, 4200])
+def test_a_large_matrix_that_is_badly_scaled(size):
     # Pairs of unknowns with [[a², ab/2], [ab/2, b²]] have known eigenvalues, and rescaled κ = 3.
-    sizes = np.geomspace(1, 1e7, 2100)
+    sizes = np.geomspace(1, 1e7, size)
     a, b = sizes.reshape(2, -1)
-    A = scipy.sparse.diags_array([a * b / 2, sizes**2, a * b / 2], offsets=[-1050, 0, 1050])
+    A = scipy.sparse.diags_array([a * b / 2, sizes**2, a * b / 2], offsets=[-len(a), 0, len(a)])
     greater = (a**2 + b**2 + np.hypot(a**2 - b**2, a * b)) / 2
-    report = jaxgd.diagnose(jaxgd.quadratic(A, np.ones(2100)))
+    report = jaxgd.diagnose(jaxgd.quadratic(A, np.ones(size)))
     assert_allclose(report.kappa, greater.max() / (0.75 * (a * b) ** 2 / greater).min(), rtol=1e-3)
-    assert {"x[0]", "x[2099]"} <= blamed(report)["scale"]
+    assert {"x[0]", f"x[{size - 1}]"} <= blamed(report)["scale"]
     assert_allclose(by_route(report, "kappa")["Jacobi"], 3, rtol=1e-3)
     assert "jacobi" in report.code
 

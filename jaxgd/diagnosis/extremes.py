@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from scipy.sparse.linalg import lobpcg
+from scipy.linalg import lu_factor, lu_solve
+from scipy.sparse.linalg import LinearOperator, eigsh, lobpcg
 
 from jaxgd import tracing
 from jaxgd.diagnosis.findings import Finding, too_few_rows, uneven_scales
@@ -17,7 +18,7 @@ from jaxgd.problems.vector import VectorProblem
 from jaxgd.theory.spectra import spectrum
 
 _WORK = 4 * 10**9  # entries read by one search for eigenvalues: a few seconds' worth
-_MOST_FOR_EIGENVALUES = 4096  # unknowns, for one decomposition if the search does not settle
+_MOST_FOR_EIGENVALUES = 4096  # unknowns, for which a few dense factorisations are affordable
 _TOLERANCE = 1e-4
 
 
@@ -46,9 +47,7 @@ def extremes(problem: Problem, names: Sequence[str]) -> Extremes:
         if rescaled[0] > 0 and not (settled and ends[0] > 0):
             ends[0], settled = _least_eigenvalue(problem, sizes, rescaled[0])
     if not settled and problem.x0.size <= _MOST_FOR_EIGENVALUES:
-        found, _ = _ends(problem, exact=True)
-        if found[0] > 0 or rescaled is None or rescaled[0] <= 0:  # else rounding hides the least
-            ends, settled = found, True
+        ends, settled = _ends(problem, exact=True)
     message = "The extreme eigenvalues have not settled, so κ may be greater than shown."
     findings = [] if settled else [Finding("unsolved", (), message)]
     if sizes is None or rescaled is None or rescaled[0] <= 0:
@@ -68,7 +67,7 @@ def _ends(problem: Problem, **options: Any) -> tuple[np.ndarray, bool]:
     ends = spectrum(problem, tol=_TOLERANCE, max_products=budget, **options)
     least = min(float(ends.min), 0) if ends.kappa == np.inf else float(ends.min)
     # A method that is tuned for too small an L would diverge.
-    greatest = ends.max + ends.max_error if ends.converged else ends.max
+    greatest = ends.max + ends.max_error if ends.max_error <= _TOLERANCE * ends.max else ends.max
     return np.array([least, greatest], float), bool(ends.converged)
 
 
@@ -93,6 +92,11 @@ def _diagonal(problem: Problem) -> Any:
 
 
 @tracing.jit
+def _hessian(problem: Problem) -> Any:
+    return problem.hessian(problem.x0)
+
+
+@tracing.jit
 def _product(problem: Problem, v: Any) -> Any:
     return problem.hvp(problem.x0, v)
 
@@ -104,12 +108,20 @@ def _least_eigenvalue(problem: Problem, sizes: np.ndarray, floor: float) -> tupl
     put it beyond the reach of Lanczos on H, but do not slow this search. `floor` is S's least.
     """
     weights = (sizes.min() / sizes) ** 2
+    start = (weights * np.random.default_rng(0).normal(size=sizes.size))[:, None]
+    if sizes.size <= _MOST_FOR_EIGENVALUES:
+        factors = lu_factor(np.asarray(_hessian(problem), float) / np.outer(sizes, sizes))
+        roots = np.sqrt(weights)
+        inverse = LinearOperator(
+            2 * sizes.shape, lambda y: roots * lu_solve(factors, roots * y), dtype=float
+        )
+        (theta,), _ = eigsh(inverse, 1, v0=start.ravel(), tol=_TOLERANCE)
+        return float(sizes.min() ** 2 / theta), True
 
     def rescaled(y: np.ndarray) -> np.ndarray:
         product = _product(problem, (y.ravel() / sizes).astype(problem.x0.dtype))
         return (np.asarray(product, float) / sizes)[:, None]
 
-    start = (weights * np.random.default_rng(0).normal(size=sizes.size))[:, None]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)  # the residual below says the same
         (theta,), y = lobpcg(
