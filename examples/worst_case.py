@@ -17,7 +17,7 @@ MU = 1 / 25
 LAP = 2520  # a multiple of every period up to 10
 grid = {"momentum": np.linspace(0, 0.98, 50), "step_size": np.linspace(0.05, 4, 80)}
 quadratic = jaxgd.quadratic([MU, 1], x0=[1, 1])
-runs = jaxgd.sweep(quadratic, jaxgd.heavy_ball, grid, tol=1e-6)
+runs = jaxgd.sweep(quadratic, jaxgd.heavy_ball, grid, steps=600)
 
 
 def piecewise(x: Any) -> Any:
@@ -32,7 +32,7 @@ starts = {"start": np.geomspace(2.2, 40, 16) * (-1) ** np.arange(16)}
 laps = {"steps": 2 * LAP, "history": jaxgd.History("x", every=LAP)}
 x = jaxgd.sweep(from_start, jaxgd.heavy_ball, grid | starts, **laps).history_x
 returns = (abs(x[..., 2] - x[..., 1]) < 1e-6) & (abs(x[..., 2]) > 0.01)
-cycles = returns.any("start") & (runs.status == jaxgd.Status.CONVERGED)
+cycles = returns.any("start") & (runs.predicted_rate < 0.9999)
 rows, columns = np.nonzero(cycles.values)
 
 figure, ax = plt.subplots(figsize=(6.8, 5.6))

@@ -224,6 +224,14 @@ def test_preconditioned_sharpness_in_a_sweep_and_in_a_loop(schedule):
 
 @pytest.mark.slow
 @pytest.mark.promotes("optax")
+def test_a_momentum_in_bfloat16(float32):
+    params, state = trained(optimizer := optax.adam(0.01, mu_dtype=jnp.bfloat16))
+    found = spectrum(bowl, params, optimizer=optimizer, opt_state=state)
+    assert_allclose([found.max, found.threshold], [top_eigenvalue(state, adams()), 3800], 0.01)
+
+
+@pytest.mark.slow
+@pytest.mark.promotes("optax")
 def test_adams_spectrum_by_lanczos_under_jit_in_float32(float32):
     optimizer = optax.adam(0.01)
     params, state = trained(optimizer)

@@ -211,6 +211,8 @@ def _endings(ax: Axes, x: np.ndarray, y: np.ndarray, panel: _Panel, place: Any) 
             look: Any = {"fill": False, "hatch": hatch, "linewidth": 0, "label": label}
             ax.add_artist(PathPatch(_area(x, y, coloured), edgecolor=(1, 1, 1, 0.6), **look))
             patches.append(Patch(edgecolor="#555555", **look))
+    if panel.other is not None and ((status <= Status.COMPLETED) & ~has_colour).any():
+        patches.append(Patch(fill=False, edgecolor="#555555", linewidth=0.5, label="not measured"))
     return patches
 
 

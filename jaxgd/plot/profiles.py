@@ -1,6 +1,7 @@
 """Performance profiles of methods over many problems."""
 
 import itertools
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -11,7 +12,7 @@ from jaxgd.plot import grids, style
 from jaxgd.status import Status
 from jaxgd.tuning.selection import scores
 
-_DASHES = ("-", "--", "-.", ":")
+_DASHES: tuple[Any, ...] = ("-", "--", "-.", ":", (0, (7, 2)), (0, (4, 1, 1, 1, 1, 1)), (0, (2, 3)))
 
 
 def performance_profile(
@@ -39,7 +40,7 @@ def performance_profile(
     for name, own, (colour, dashes) in zip(results["method"].values, ratios, looks, strict=False):
         factors = np.unique([1, *own[np.isfinite(own)], end])
         shares = (own <= factors[:, None]).mean(axis=1)
-        line = {"color": colour, "linestyle": dashes, "linewidth": 1.8, "label": str(name)}
+        line: Any = {"color": colour, "linestyle": dashes, "linewidth": 1.8, "label": str(name)}
         handles += ax.step(factors, shares, where="post", **line)
     ax.set_xscale("log", base=10 if end > 64 else 2)
     ax.set(xlim=(1, end), ylim=(-0.02, 1.02), ylabel="problems solved")

@@ -157,5 +157,8 @@ def _inverse_edges(update: Update, x: Params, state: Any) -> Array:
     impulses = np.array([1, 0, 0, 0], ones.dtype)
     first, second, third, fourth = lax.scan(answer, optax.tree.zeros_like(floats), impulses)[1]
     momentum = third / jnp.where(second == 0, 1, second)
-    is_geometric = abs(fourth - momentum * third) <= 64 * trees.epsilon(x) * abs(first)
+    # A momentum may be stored with less precision than x.
+    stored = max((float(jnp.finfo(a.dtype).eps) for a in jax.tree.leaves(floats)), default=0)
+    rounding = 64 * trees.epsilon(x) + 4 * stored
+    is_geometric = abs(fourth - momentum * third) <= rounding * abs(first)
     return jnp.where(is_geometric, (first - second / (1 + momentum)) / 2, jnp.nan)
