@@ -46,7 +46,7 @@ def _periodic_with_jaxgd(steps: Callable[..., Any], tol: float) -> Callable[[], 
 
 
 def _periodic_by_hand(steps: Callable[..., Any], tol: float) -> Callable[[], Answer]:
-    """As in `contenders`, it tests a gradient as it steps away from it."""
+    """It tests the gradient after each step, since one long step more would change the value."""
 
     def one(kappa: Any, scale: Any) -> Answer:
         eigenvalues, sizes = kappa ** jnp.linspace(-1, 0, DIM), steps(kappa, scale).values
@@ -54,14 +54,14 @@ def _periodic_by_hand(steps: Callable[..., Any], tol: float) -> Callable[[], Ans
 
         def step(carry: Any) -> Any:
             count, x, _ = carry
-            grad = eigenvalues * x - eigenvalues
-            return count + 1, x - sizes[count % len(sizes)] * grad, jnp.linalg.norm(grad)
+            x -= sizes[count % len(sizes)] * (eigenvalues * x - eigenvalues)
+            return count + 1, x, jnp.linalg.norm(eigenvalues * x - eigenvalues)
 
         def running(carry: Any) -> Any:
-            return (carry[0] <= MAX_STEPS) & (carry[2] > tol * start) & (carry[2] < 1e6 * start)
+            return (carry[0] < MAX_STEPS) & (carry[2] > tol * start) & (carry[2] < 1e6 * start)
 
         count, x, norm = jax.lax.while_loop(running, step, (0, jnp.zeros(DIM), start))
-        return Answer(norm <= tol * start, count - 1, jnp.sum(eigenvalues * x * (x / 2 - 1)))
+        return Answer(norm <= tol * start, count, jnp.sum(eigenvalues * x * (x / 2 - 1)))
 
     axes = jax.device_put([axis.ravel() for axis in np.meshgrid(KAPPAS, SCALES, indexing="ij")])
     compiled = peer_jit(jax.vmap(one))
