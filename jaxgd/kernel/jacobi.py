@@ -24,7 +24,8 @@ def eigh(matrix: Array) -> tuple[Array, Array]:
 
     def sweep(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         """Its rounds bring each row back to its place, so that any padding is last again."""
-        return carry[0] + 1, *lax.fori_loop(1, even, lambda _, pair: _round(*pair), carry[1:])
+        matrix, rows = lax.fori_loop(1, even, lambda _, pair: _round(*pair), carry[1:])
+        return carry[0] + 1, matrix, rows
 
     first = jnp.int32(0), jnp.pad(matrix, (0, even - size)), jnp.eye(even, size, dtype=matrix.dtype)
     _, matrix, rows = lax.while_loop(is_coupled, sweep, first)
