@@ -46,7 +46,10 @@ def _periodic_with_jaxgd(steps: Callable[..., Any], tol: float) -> Callable[[], 
 
 
 def _periodic_by_hand(steps: Callable[..., Any], tol: float) -> Callable[[], Answer]:
-    """It tests the gradient after each step, since one long step more would change the value."""
+    """As in `contenders`, it tests a gradient as it steps away from it, which is the faster way.
+
+    That last step may be a long one, so the value before it comes from the closed form.
+    """
 
     def one(kappa: Any, scale: Any) -> Answer:
         eigenvalues, sizes = kappa ** jnp.linspace(-1, 0, DIM), steps(kappa, scale).values
@@ -54,14 +57,18 @@ def _periodic_by_hand(steps: Callable[..., Any], tol: float) -> Callable[[], Ans
 
         def step(carry: Any) -> Any:
             count, x, _ = carry
-            x -= sizes[count % len(sizes)] * (eigenvalues * x - eigenvalues)
-            return count + 1, x, jnp.linalg.norm(eigenvalues * x - eigenvalues)
+            grad = eigenvalues * x - eigenvalues
+            return count + 1, x - sizes[count % len(sizes)] * grad, jnp.linalg.norm(grad)
 
         def running(carry: Any) -> Any:
-            return (carry[0] < MAX_STEPS) & (carry[2] > tol * start) & (carry[2] < 1e6 * start)
+            return (carry[0] <= MAX_STEPS) & (carry[2] > tol * start) & (carry[2] < 1e6 * start)
 
-        count, x, norm = jax.lax.while_loop(running, step, (0, jnp.zeros(DIM), start))
-        return Answer(norm <= tol * start, count, jnp.sum(eigenvalues * x * (x / 2 - 1)))
+        count, _, norm = jax.lax.while_loop(running, step, (0, jnp.zeros(DIM), start))
+        periods, rest = jnp.divmod(count - 1, len(sizes))
+        factors = (1 - sizes[:, None] * eigenvalues) ** 2
+        opening = jnp.where(jnp.arange(len(sizes))[:, None] < rest, factors, 1).prod(axis=0)
+        squares = factors.prod(axis=0) ** periods * opening
+        return Answer(norm <= tol * start, count - 1, jnp.sum(eigenvalues * (squares - 1)) / 2)
 
     axes = jax.device_put([axis.ravel() for axis in np.meshgrid(KAPPAS, SCALES, indexing="ij")])
     compiled = peer_jit(jax.vmap(one))
