@@ -297,7 +297,7 @@ def test_the_noise_floor_and_the_step_that_ends_lowest(ax):
     runs["predicted_gap"] = runs.noise_floor + 1e-3 / runs.learning_rate
     best, *floors = plot.phase_diagram(runs, ax).lines
     assert_allclose(best.get_xdata()[::3], [0.01, 0.1])
-    assert [text.get_text() for text in ax.texts] == [" 0.001", " 0.01", " 0.1", " 1"]
+    assert [float(text.get_text()) for text in ax.texts] == [0.001, 0.01, 0.01, 0.1, 0.1, 1]
     assert_allclose(floors[2].get_xdata()[::3], [0.05, 0.2])
     curve = plot.phase_diagram(runs.sel(batch_size=1), Figure().subplots()).lines[-1]
     assert_allclose(curve.get_ydata(), 1 + 2 * np.array(RATES))

@@ -283,10 +283,10 @@ def _predicted(ax: Axes, y: np.ndarray, rows: np.ndarray | None, panel: _Panel) 
         handles += lines[:1]
         for level, steps in floors.items():
             at = np.ravel(steps if other is None else steps.broadcast_like(runs[other]))
-            row = np.flatnonzero(np.isfinite(at))[0]
             place = ax.get_xaxis_transform() if other is None else ax.transData
             text: Any = {"ha": "right", "va": "bottom", "rotation": 90, "path_effects": _HALO}
-            ax.text(at[row], y[row], f" {level:g}", transform=place, fontsize="small", **text)
+            for row in np.flatnonzero(np.isfinite(at))[: None if rows is None else 1]:
+                ax.text(at[row], y[row], f" {level:g}", transform=place, fontsize="small", **text)
     return handles
 
 
