@@ -114,7 +114,8 @@ def _legend(ax: Axes, handles: Sequence[Artist], columns: int, size: float | Non
 def _place(ax: Axes) -> Bbox:
     """The part of the figure that the axes were given."""
     spec = ax.get_subplotspec()
-    return ax.get_position(original=True) if spec is None else spec.get_position(ax.figure)
+    parent: Any = ax.figure  # a subfigure will do, though matplotlib's annotation asks for a figure
+    return ax.get_position(original=True) if spec is None else spec.get_position(parent)
 
 
 def _make_room(shortened: Sequence[Axes], drawn: Legend, place: Bbox) -> None:
