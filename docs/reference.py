@@ -1,5 +1,6 @@
 """Tidies what the site's generator finds in the package, for the API reference."""
 
+import importlib
 import re
 from typing import Any
 
@@ -21,6 +22,24 @@ class Reference(griffe.Extension):
                 member.docstring = None
             elif member.is_alias or name.startswith("_") or _is_field(member):
                 cls.del_member(name)
+
+    def on_package(self, *, pkg: griffe.Module, **_: Any) -> None:
+        """A function such as `plot.rates` shares its module's name, and is the one to show."""
+        packages = [pkg, *(m for m in pkg.members.values() if not m.is_alias and m.is_module)]
+        shown = [
+            (package, name, _defined(member, name))
+            for package in packages
+            for name, member in package.members.items()
+            if name in getattr(importlib.import_module(package.path), "__all__", ())
+        ]
+        for package, name, target in shown:
+            if target.parent is not package:
+                package.members[name] = griffe.Alias(name, target, parent=package)
+
+
+def _defined(member: Any, name: str) -> Any:
+    target = member.final_target if member.is_alias else member
+    return target.members.get(name, target) if target.is_module else target
 
 
 def _is_field(member: Any) -> bool:
