@@ -23,7 +23,7 @@ def with_noise(report: Diagnosis, problem: Training) -> Diagnosis:
         code = report.code and _on_full_batch(report.code)
     report = dataclasses.replace(report, forecasts=forecasts, code=code, is_noisy=True)
     has_theory = obstacle(problem) is None and report.max_stable_step is not None
-    if not has_theory or min(operations(*problem.features.shape, 3)) > _MOST_OPERATIONS:  # type: ignore[attr-defined]
+    if not has_theory or min(operations(problem.features.shape, 3)) > _MOST_OPERATIONS:  # type: ignore[attr-defined]
         exact = " jaxgd.theory.mean_square gives the exact figures, which take long on this data."
         message = (
             "These figures are for the loss without the noise of minibatches or random keys. With "

@@ -72,7 +72,7 @@ class Root:
         return Root(unit_columns(self.matrix), self.rank)
 
     @cached_property
-    def _svd(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def _svd(self) -> Any:
         return np.linalg.svd(self.matrix, full_matrices=False)
 
     def decomposed(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -250,7 +250,7 @@ def _checked_steps(
     if clock is not None and batch.layout.vectorises_runs:
         # Asking whether any run goes on would cost a good part of so small a step.
         until = jnp.max(jnp.where(activity == _STEPPING, end, 0))
-        loop = lax.while_loop(lambda loop: loop.clock < until, step, first)
+        loop = lax.while_loop(lambda loop: jnp.asarray(loop.clock) < until, step, first)
     else:
         loop = batch.while_any(lambda loop: loop.activity <= _STEPPING, step, first)
     return state._replace(iterate=loop.iterate, last=loop.last), loop.activity, loop.window

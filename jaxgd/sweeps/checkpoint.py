@@ -142,8 +142,8 @@ class Checkpoint:
                 else:
                     places[axis] = np.array([here[own] for own in saved])
                     grown |= {f"grid[{name!r}]" for name in names}
-        if name := first_difference(self._settings | {n: theirs[n] for n in grown}, theirs):
-            raise self._refusal(name, details.get(name, ""))
+        if other := first_difference(self._settings | {n: theirs[n] for n in grown}, theirs):
+            raise self._refusal(other, details.get(other, ""))
         return Earlier(theirs, places, budget)
 
     def _labels_of(self, about: dict[str, Any]) -> dict[str, list[Any]]:

@@ -154,4 +154,4 @@ def _distinct(data: _Data) -> tuple[np.ndarray, np.ndarray]:
 
 def _operations(data: _Data) -> float:
     count = len(np.unique(np.concatenate(data.settings), axis=0))
-    return min(moments.operations(*data.arrays[0].shape, count))
+    return min(moments.operations(data.arrays[0].shape, count))

@@ -58,7 +58,8 @@ class States:
         """Each cell's furthest state of this kind that is short of its budget."""
         if not (own := [saved for saved in self._saved if saved.kind == kind]):
             return None
-        steps, source, row = np.zeros((3, self._size), np.int32)
+        blank: Any = np.zeros((3, self._size), np.int32)
+        steps, source, row = blank
         for index, saved in enumerate(own):
             rows = np.flatnonzero((saved.cells >= 0) & (saved.steps < budget_of(saved.cells)))
             rows = rows[saved.steps[rows] > steps[saved.cells[rows]]]
@@ -83,4 +84,5 @@ class Latest:
         for source in np.unique(self._source[cells]):
             rows = self._row[cells[self._source[cells] == source]]
             parts.append(revive([leaf[rows] for leaf in self._saved[source].load()]))
-        return jax.tree.map(lambda *own: np.concatenate(own)[np.argsort(order)], *parts)
+        places: Any = np.argsort(order)
+        return jax.tree.map(lambda *own: np.concatenate(own)[places], *parts)

@@ -44,7 +44,7 @@ def check_means(runs: Any, rtol: float) -> tuple[Any, list[Finding]]:
     is_whole = (cells.values.ravel() == column_of(runs, cells, "fixed_steps")).reshape(-1, count)
     chosen = (is_whole | has_failed).all(axis=1) & ~np.isnan(spread)
     # Pruning keeps the luckier settings, so those that it stopped have their share of the chance.
-    tests = 2 * max(np.count_nonzero(~np.isnan(spread)), 1)
+    tests = 2 * max(int(np.count_nonzero(~np.isnan(spread))), 1)
     surprise, slack = np.log(tests / FALSE_ALARMS), rtol + _ROUNDING
 
     wealth = [np.log1p(stake * (ratios / (1 + slack) - 1)).sum(axis=1) for stake in _STAKES]

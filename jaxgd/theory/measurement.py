@@ -102,7 +102,7 @@ def fit_rate(products: tuple[Array, Array, Array], noise: Any) -> Fit:
 
     # Q vanishes when every mode is a single geometric sequence. Two Lanczos steps then tell
     # the slowest from its neighbours.
-    def ritz_value(first: int, count: int) -> tuple[Array, Array]:
+    def ritz_value(first: int, count: int) -> tuple[Array, Any]:
         ee, mm, em, ml = (
             sum(row[first + i :][:count]) for row in (same, next_door) for i in range(2)
         )

@@ -1,7 +1,7 @@
 """What SGD does on least squares, in the mean square."""
 
 import functools
-from typing import Any, TypeGuard
+from typing import Any, TypeGuard, cast
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from jaxgd.methods.base import Recurrence
 from jaxgd.methods.optax_bridge import as_method
 from jaxgd.problems.base import Problem, require_problem
 from jaxgd.problems.batches import Batches
+from jaxgd.problems.batches import Rows as DrawnRows
 from jaxgd.problems.least_squares import LeastSquares
 from jaxgd.problems.minibatch_regression import MinibatchRegression
 from jaxgd.problems.training import Training
@@ -33,7 +34,7 @@ def obstacle(problem: Problem) -> str | None:
         isinstance(problem, MinibatchRegression) and isinstance(problem.full_batch, LeastSquares)
     ):
         return "the problem must be jaxgd.least_squares(..., batch_size=...)"
-    if not problem.batches.replace:
+    if not cast(DrawnRows, problem.batches).replace:
         return "the rows of a batch must be drawn with replacement"
     rows, unknowns = len(problem.targets), problem.x0.size
     if unknowns > MOST_UNKNOWNS or rows * unknowns > MOST_ENTRIES:
@@ -119,4 +120,4 @@ def mean_square(method: Any, problem: Problem) -> MeanSquare:
     if step_size <= 0:
         raise ValueError(f"the step size must be above 0, not {step_size:g}")
     rows = Rows(*map(np.asarray, data_of(problem)))
-    return MeanSquare(rows, recurrence, float(step_size), problem.batch_size)  # type: ignore[attr-defined]
+    return MeanSquare(rows, recurrence, float(step_size), cast(Any, problem).batch_size)

@@ -29,8 +29,9 @@ _ROWS_AT_A_TIME, _LARGEST_MATRIX = 1024, 2048
 _SETTLED = 1e-8  # the share of the floor below which what is left of the start is ignored
 
 
-def operations(rows: int, unknowns: int, settings: int) -> tuple[float, float]:
+def operations(shape: tuple[int, ...], settings: int) -> tuple[float, float]:
     """About what rates and floors cost: with F formed as a matrix, and applied through the rows."""
+    rows, unknowns = shape
     pairs, products = unknowns * (unknowns + 1) / 2, 60 * settings
     rest = 5e8 + 5e4 * pairs * settings  # what the time of NumPy's other work is worth
     formed = (rows + 2 * products) * pairs**2 if pairs <= _MOST_PAIRS_TO_FORM else np.inf
@@ -79,7 +80,7 @@ class Rows:
         self._scale = np.where(self.diagonal, 1, 2**0.5)
         self._gram = np.diag(self.eigenvalues) - vectors.T * ridge @ vectors  # of the rows alone
         pairs, by_rows = len(self.i), 4 * self._rows.size * len(self.eigenvalues)
-        self._is_formed = np.less(*operations(*self._rows.shape, settings))
+        self._is_formed = np.less(*operations(self._rows.shape, settings))
         self.product_cost = 2 * pairs**2 if self._is_formed else by_rows
 
     def packed(self, matrices: np.ndarray) -> np.ndarray:

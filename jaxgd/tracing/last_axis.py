@@ -54,7 +54,7 @@ def vmap_last(fn: Callable[..., Any], in_axes: tuple[Any, ...], size: int, *args
     closed, result = jax.make_jaxpr(fn, return_shape=True)(*jax.tree.map(one, given))
     shapes, structure = jax.tree.flatten(result)
     found = zip(_evaluate(closed, jax.tree.leaves(given), size), shapes, strict=True)
-    return structure.unflatten(own.spread(like.shape, -1, size) for own, like in found)
+    return jax.tree.unflatten(structure, [own.spread(like.shape, -1, size) for own, like in found])
 
 
 def _evaluate(closed: Any, inputs: list[_Mapped], size: int) -> list[_Mapped]:
