@@ -55,8 +55,9 @@ def _entrants(asked: list[str] | None, found: Diagnosis) -> dict[str, Any]:
 
 
 def _result(run: xr.Dataset) -> _Result:
-    fields = {name: run[name].item() for name in _Result._fields}
-    return _Result(**fields | {"status": jaxgd.Status(fields["status"]).name.lower()})
+    fields: dict[str, Any] = {name: run[name].item() for name in _Result._fields}
+    fields["status"] = jaxgd.Status(fields["status"]).name.lower()
+    return _Result(**fields)
 
 
 def _table(results: list[_Result]) -> Table:

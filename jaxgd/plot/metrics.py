@@ -54,8 +54,8 @@ def curves(
     axes = [name for name in grids.axes_of(runs) if name != "seed" or by == "seed"]
     name = _recorded_name(runs, metric)
     # The last point is at a run's own last step, which may lie between two records.
-    x, y = _clock(runs, against), runs[f"history_{name}"]
-    x, y = (_by_curve(runs, each, axes) for each in (x, _with_end(runs, y, runs.get(name))))
+    records = _clock(runs, against), _with_end(runs, runs[f"history_{name}"], runs.get(name))
+    x, y = (_by_curve(runs, each, axes) for each in records)
     if len(y) > _MOST_CURVES:
         raise ValueError(f"runs has {len(y):,} curves, too many to see; pick some with .sel")
     status = _by_curve(runs, runs["status"], axes).max(axis=1)[:, 0]
@@ -233,10 +233,8 @@ def sensitivity(
         raise ValueError(f"runs makes {count} lines, too many to tell apart; name fewer with per=")
     over = ["seed"] * ("seed" in others and "seed" not in lines)
     found = scores(runs, default_metric(runs) if metric is None else metric)
-    cost, status = (
-        (-1 if maximize else 1) * found.mean(over, skipna=False),
-        runs["status"].max(over),
-    )
+    cost: Any = (-1 if maximize else 1) * found.mean(over, skipna=False)
+    status: Any = runs["status"].max(over)
     if rest := [name for name in others if name not in (*lines, *over)]:
         winners = cost.fillna(np.inf).argmin(rest)
         found, cost, status = found.isel(winners), cost.isel(winners), status.min(rest)

@@ -105,17 +105,17 @@ def phase_diagram(
     order = *facets, *others, along
     values = found.mean(over, skipna=False).transpose(*order)
     status = runs["status"].max(over).transpose(*order)
-    scale = norm or grids.metric_scale(values, whole=counts_steps)
+    scale: Any = norm or grids.metric_scale(values, whole=counts_steps)
     if norm is None and counts_steps and values.notnull().any():
         scale = LogNorm(scale.vmin, scale.vmax)
     scale.autoscale_None(np.ma.masked_invalid(values.values.ravel()))
     name = "steps to converge" if counts_steps and "fixed_steps" not in runs.attrs else found.name
 
     titles = grids.names_along(runs, facets[0]) if facets else [""]
-    axes, keys, is_coloured = _facets(ax, len(titles)), {}, False
+    axes, keys, is_coloured = _facets(ax, len(titles)), dict[Any, Any](), False
     for index, (own, title) in enumerate(zip(axes, titles, strict=True)):
-        parts = (each.isel(dict.fromkeys(facets, index)) for each in (runs, values, status))
-        panel = _Panel(*parts, along, *others or [None])  # type: ignore[arg-type]
+        at, across = dict.fromkeys(facets, index), next(iter(others), None)
+        panel = _Panel(runs.isel(at), values.isel(at), status.isel(at), along, across)
         handles, is_coloured = _draw(own, panel, scale, name, certified)
         keys |= {handle.get_label(): handle for handle in handles}
         if facets:
@@ -307,7 +307,7 @@ def _floor_steps(floors: xr.DataArray, along: str) -> dict[float, xr.DataArray]:
             return np.nan
         return np.exp(np.interp(power, np.maximum.accumulate(own), np.log(steps), np.nan, np.nan))
 
-    found, dims = {}, [[along], []]
+    found, dims = dict[Any, Any](), [[along], []]
     for power in np.arange(np.ceil(logarithms.min().item()), logarithms.max().item()):
         steps = xr.apply_ufunc(reaching, logarithms, power, input_core_dims=dims, vectorize=True)
         if steps.notnull().any() and len(found) < _MOST_FLOORS:

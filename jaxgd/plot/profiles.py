@@ -28,8 +28,8 @@ def performance_profile(
         metric: the cost, such as "seconds", "steps" or "function_evaluations".
     """
     axis = grids.varying(results, "results", "method")
-    costs = scores(results, metric).where(results["status"] <= Status.COMPLETED)
-    costs = costs.transpose(axis, ...).fillna(np.inf).values.reshape(results.sizes[axis], -1)
+    solved = scores(results, metric).where(results["status"] <= Status.COMPLETED)
+    costs = solved.transpose(axis, ...).fillna(np.inf).values.reshape(results.sizes[axis], -1)
     if (costs < 0).any():
         raise ValueError(f"metric: a cost cannot be negative, but {metric!r} is")
     with np.errstate(all="ignore"):

@@ -111,7 +111,7 @@ def convergence(runs: Runs, ax: Axes | None = None, *, metric: str = "grad_norm"
     everything = np.vstack([values for *_, values in named])
     positive = everything[everything > 0]
     logarithmic = positive.size > 0 and not (everything < 0).any()
-    logarithmic = logarithmic and (grids.is_wide(positive) or (everything == 0).any())
+    logarithmic = logarithmic and (grids.is_wide(positive) or bool((everything == 0).any()))
     ax, curves, theory, lengths = style.axes(ax), [], [], []
     for name, run, colour, steps, values in named:
         lengths.append(max(steps[-1], 1))

@@ -85,7 +85,7 @@ def density(source: Any, ax: Axes | None = None, *, width: float | None = None) 
     }
     rules = [[np.asarray(part, float).ravel() for part in each[:2]] for each in found.values()]
     every = np.concatenate([nodes[weights > 0] for nodes, weights in rules])
-    if not all(np.isfinite(rule).all() for rule in rules):
+    if not all(np.isfinite(part).all() for rule in rules for part in rule):
         raise ValueError("the Hessian is not finite at that point")
     if width is None:
         width = 1 / max(min(each.nodes.shape[1] for each in found.values()), _FEWEST_NODES)

@@ -154,7 +154,7 @@ def _inverse_edges(update: Update, x: Params, state: Any) -> Array:
         change, tangents = jax.jvp(step, (zeros, floats), (unravel(impulse * ones), tangents))[1]
         return tangents, change
 
-    impulses = np.array([1, 0, 0, 0], ones.dtype)
+    impulses = jnp.array([1, 0, 0, 0], ones.dtype)
     first, second, third, fourth = lax.scan(answer, optax.tree.zeros_like(floats), impulses)[1]
     momentum = third / jnp.where(second == 0, 1, second)
     # A momentum may be stored with less precision than x.

@@ -265,8 +265,8 @@ def spectral_density(
     steps, probes = checks.size("steps", steps), checks.size("probes", probes)
     advice = "lower steps or probes"
     capacity.require(8 * steps * (4 * steps + 2 * probes), "the quadrature rules", advice)
-    seed = jnp.asarray(checks.whole_number("seed", seed, 0))
-    nodes, weights = _quadratures(problem, point, M, steps, probes, seed)
+    traced_seed = jnp.asarray(checks.whole_number("seed", seed, 0))
+    nodes, weights = _quadratures(problem, point, M, steps, probes, traced_seed)
     threshold = M.threshold if isinstance(M, Frozen) else None
     return SpectralDensity(nodes, weights, sum(map(len, trees.real_vectors(point))), threshold)
 

@@ -104,7 +104,7 @@ def _conditions(steps: Sequence[Recurrence], mu: float, rate: float) -> tuple[_F
     """
     start, path = _points([], mu), _points(steps, mu)
     bounds = [_inequalities(points, mu) for points in (start, path)]
-    before, after = _lyapunov(*path[:2], mu), _lyapunov(*path[-2:], mu)
+    before, after = _lyapunov(path[0], path[1], mu), _lyapunov(path[-2], path[-1], mu)
     factor = rate ** (2 * len(steps))
     decrease = _Forms(*(factor * a - b for a, b in zip(before, after, strict=True)))
 
@@ -112,7 +112,7 @@ def _conditions(steps: Sequence[Recurrence], mu: float, rate: float) -> tuple[_F
         parts = [_negated(used) if b is used else _zeros(len(b.values), own) for b in bounds]
         return _Forms(*map(np.concatenate, zip(own, *parts, strict=True)))
 
-    return less(_lyapunov(*start, mu), bounds[0]), less(decrease, bounds[1])
+    return less(_lyapunov(start[0], start[1], mu), bounds[0]), less(decrease, bounds[1])
 
 
 def _negated(forms: _Forms) -> _Forms:
@@ -172,7 +172,7 @@ def is_certified(steps: Sequence[Recurrence], mu: float, L: float, rate: float =
     steps = [Recurrence(L * step.gain, step.momentum, L * step.lag) for step in steps]
     # The inequalities divide by L − μ, and a rate for a wider class holds for this one too.
     conditions = _conditions(steps, min(mu / L, 1 - 1e-6), rate)
-    unknowns = _propose(conditions)
+    unknowns: Any = _propose(conditions)
     if unknowns is None or not np.isfinite(unknowns).all():
         return False
     unknowns[_V_UNKNOWNS:] = np.maximum(unknowns[_V_UNKNOWNS:], 0)

@@ -103,8 +103,8 @@ def compare(
     _check("problems", problems, "a jaxgd problem", lambda p: isinstance(p, Problem))
     kinds = "a method, a constructor or None"
     _check("methods", methods, kinds, lambda m: m is None or is_method(m) or callable(m))
-    given = {"tol": tol, "atol": atol, "max_steps": max_steps, "steps": steps, "until": until}
-    given |= {"metrics": metrics, "history": history}
+    given: dict[str, Any] = {"tol": tol, "atol": atol, "max_steps": max_steps, "steps": steps}
+    given |= {"until": until, "metrics": metrics, "history": history}
     goal = with_default_goal({name: value for name, value in given.items() if value is not None})
     options = parse_options(**(given | goal), keep_params=False)
     known = {*MEASURED, *COUNTS, *options.reported}
@@ -113,7 +113,7 @@ def compare(
 
     grid = Grid({"problem": problems, "method": methods})
     pairs = list(itertools.product(problems.values(), methods.values()))
-    table, results = Results(grid, options), []
+    table, results = Results(grid, options), list[_Result]()
     with progress_bar(grid.size, progress) as report:
         for result in _Comparison(goal, metric, maximize).results(pairs):
             table.put_piece(result.row | {"cells": np.array([len(results)])})
