@@ -25,11 +25,10 @@ HEADER = (
     "`vmap`",
     "Lead",
     "First call, jaxgd / `vmap`",
-    "Winner's held-out loss",
-    "Grid's best",
-    "Winner's rank",
+    "Best held-out loss, jaxgd / `vmap`",
+    "jaxgd's winner under `vmap`",
 )
-_HELD_OUT = 256
+_HELD_OUT, _FIRST_STEPS = 256, 5
 
 
 class Task(NamedTuple):
@@ -100,22 +99,28 @@ def regression(seed: int) -> Task:
 
 
 TASKS = {
-    "a transformer on text: AdamW's peak rate × weight decay": transformer,
-    "an MLP on digits: SGD's rate × momentum": digits,
-    "an MLP on a regression: Adam's peak rate × β₁": regression,
+    "a transformer on text, 240 steps: AdamW's peak rate × weight decay": transformer,
+    "the same, 1,000 steps": partial(transformer, steps=1000),
+    "an MLP on digits, 400 steps: SGD's rate × momentum": digits,
+    "an MLP on a regression, 800 steps: Adam's peak rate × β₁": regression,
 }
 
 
-def contender(make: Callable[[int], Task], seed: int, ours: bool, **options: Any) -> Call:
-    """The peer draws its batches as docs/models.md says that jaxgd does."""
+def contender(make: Callable[[int], Task], seed: int, ours: bool, whole: bool = True) -> Call:
+    """The peer draws its batches as docs/models.md says that jaxgd does.
+
+    Args:
+        whole: if false, all runs take only their first few steps, and none is pruned.
+    """
     jax.config.update("jax_enable_x64", False)
-    task = make(seed)
+    task = make(seed) if whole else make(seed)._replace(steps=_FIRST_STEPS)
     held_out = jax.device_put([array[:_HELD_OUT] for array in task.data])
     data = jax.device_put([array[_HELD_OUT:] for array in task.data])
     if ours:
         problem = jaxgd.objective(task.loss, task.params, args=data, batch_size=task.batch)
-        options |= {"metrics": {"held_out": lambda params: task.loss(params, *held_out)}}
-        options = {"prune": jaxgd.halving("held_out"), "steps": task.steps} | options
+        metrics = {"held_out": lambda params: task.loss(params, *held_out)}
+        prune = jaxgd.halving("held_out") if whole else None
+        options = {"metrics": metrics, "prune": prune, "steps": task.steps}
         return with_jaxgd(problem, task.optimizer, task.grid, "held_out", **options)
 
     def one(first: jax.Array, second: jax.Array, params: Any, data: Any) -> Answer:
@@ -132,21 +137,20 @@ def contender(make: Callable[[int], Task], seed: int, ours: bool, **options: Any
 
 
 def rows(only: str = "", seed: int = 7) -> Iterator[tuple[str, ...]]:
-    """The winner's loss and rank are the peer's, for the setting that jaxgd chose."""
+    """Training magnifies rounding, so the two sides are held to each other after a few steps."""
     for title, make in TASKS.items():
         if only not in title:
             continue
+        early = (contender(make, seed, side, whole=False)().value for side in (True, False))
+        np.testing.assert_allclose(*early, rtol=0.01)
         ours, peer = (measure(partial(contender, make, seed, side)) for side in (True, False))
         winner = np.where(ours.answer.converged, ours.answer.value, np.inf).argmin()
         loss, least = peer.answer.value[winner], np.nanmin(peer.answer.value)
-        # Rounding differs, and training magnifies it.
-        np.testing.assert_allclose(ours.answer.value[winner], loss, rtol=0.1)
         yield (
             title,
             *(f"{timing.warm:.2f} s" for timing in (ours, peer)),
             f"{peer.warm / ours.warm:.1f}×",
             f"{ours.first:.1f} / {peer.first:.1f} s",
-            f"{loss:.4g}, {loss / least - 1:+.1%}",
-            f"{least:.4g}",
-            f"{1 + np.sum(peer.answer.value < loss)}",
+            f"{ours.answer.value[winner]:.4g} / {least:.4g}",
+            f"{loss / least - 1:+.1%}, rank {1 + np.sum(peer.answer.value < loss)}",
         )
