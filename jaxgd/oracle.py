@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar, NamedTuple, Self
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optax
@@ -84,7 +83,7 @@ def central_difference(fn: Callable[[Params], Params], x: Params, v: Params) -> 
     return trees.scale(0.5 / size, optax.tree.sub(ahead, behind))
 
 
-class Function(eqx.Module):
+class Function(trees.Module):
     """A real function of a pytree. Subclasses with known structure replace the derivatives.
 
     Attributes:

@@ -18,7 +18,7 @@ from jaxgd.trees import Params, Scalar
 __all__ = ["Penalty", "custom", "elastic_net", "l1"]
 
 
-class Penalty(eqx.Module):
+class Penalty(trees.Module):
     """A convex function h with a cheap proximal map. Calling it gives its value."""
 
     @abc.abstractmethod

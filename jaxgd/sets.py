@@ -29,7 +29,7 @@ class Face(NamedTuple):
     bending: Scalar = 0  # if `along` shortens tangents, the curvature that this loss stands for
 
 
-class Constraint(eqx.Module):
+class Constraint(trees.Module):
     """A closed convex set. Calling it projects."""
 
     @abc.abstractmethod

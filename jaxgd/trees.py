@@ -6,6 +6,7 @@ import operator
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,6 +16,15 @@ Params: TypeAlias = Any
 """Any pytree of arrays."""
 Scalar: TypeAlias = Array | float
 T = TypeVar("T")
+
+
+class Module(eqx.Module):
+    """An Equinox module whose bound methods are plain ones, and not pytrees.
+
+    Making a pytree at every call of a method takes a third of the time of a small solve.
+    """
+
+    __getattribute__ = object.__getattribute__
 
 
 def real_dtype(tree: Params) -> np.dtype:

@@ -3,7 +3,6 @@
 import abc
 from typing import Any, ClassVar, NamedTuple, Self
 
-import equinox as eqx
 import optax
 from jax import Array
 
@@ -68,7 +67,7 @@ class Recurrence(NamedTuple):
     chebyshev: Any = 0.0
 
 
-class Method(eqx.Module):
+class Method(trees.Module):
     """An update rule: an immutable pytree whose fields are its hyperparameters.
 
     `init` and `step` always see one run; `solve`, `sweep` and `as_optax` do the rest.

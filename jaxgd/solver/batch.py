@@ -22,6 +22,9 @@ FEW_LEAVES = 8
 """Up to here, code for each leaf is cheap to compile."""
 _LONGEST_PAIRWISE_SUM = 128
 
+SOONER_COMPILED = (("xla_backend_optimization_level", 1),)
+"""Options under which a CPU's small steps run as fast, and take a sixth less time to compile."""
+
 
 class Layout(NamedTuple):
     """How runs are arranged for a device. It never changes a status or a step count.

@@ -57,7 +57,7 @@ def _as_history(history: HistoryLike) -> History | None:
     return History(history) if isinstance(history, str) else History(*history)
 
 
-class Options(eqx.Module):
+class Options(trees.Module):
     """The checked options of `solve` and `sweep`. Numbers are leaves and never recompile."""
 
     max_steps: Any

@@ -10,18 +10,21 @@ from jax import lax
 
 from jaxgd import capacity, tracing, trees
 from jaxgd.solver import loop, resume
-from jaxgd.solver.batch import Batch, Layout
+from jaxgd.solver.batch import SOONER_COMPILED, Batch, Layout
 from jaxgd.solver.loop import Request, SolverState
 from jaxgd.solver.programs import Programs, as_solution, measure, prepared
 from jaxgd.solver.run import Run
 from jaxgd.solver.solution import Solution
 
-_RUNS_IN_A_TILE = 8
+_RUNS_IN_A_TILE, _FEW_BYTES = 8, 2**16
 
 
 def run_from_host(run: Run, earlier: Solution | None, device: Any) -> Solution:
     """One run, from its start or from an `earlier` end, to its end."""
-    programs = Programs(run, Layout(), [device])
+    is_small = (
+        device.platform == "cpu" and capacity.nbytes(trees.split(run.problem)[0]) <= _FEW_BYTES
+    )
+    programs = Programs(run, Layout(compiler_options=SOONER_COMPILED * is_small), [device])
     advice = "use less data a step, or record less"
     capacity.require(programs.call_bytes, "the run's arrays", advice, device)
     state, going = programs.init(), True

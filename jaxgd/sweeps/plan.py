@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from jaxgd import capacity, kernel, tracing, trees
 from jaxgd.problems.base import Problem
-from jaxgd.solver.batch import Layout, blank_rows, row_shapes, unzip
+from jaxgd.solver.batch import SOONER_COMPILED, Layout, blank_rows, row_shapes, unzip
 from jaxgd.solver.programs import Programs
 from jaxgd.solver.run import Iterate, Run
 from jaxgd.solver.staging import untraced_code
@@ -23,7 +23,6 @@ _CPU_OPTIONS = (
     ("xla_cpu_enable_concurrency_optimized_scheduler", False),
     ("xla_cpu_copy_insertion_use_region_analysis", True),
 )
-_DIAGONAL_OPTIONS = (("xla_backend_optimization_level", 1),)  # as fast, and sooner compiled
 _BUSY_CORES_OPTIONS = (("xla_disable_hlo_passes", "cpu-parallel-task-assigner"),)
 _COPIES_OF_X = 16  # the iterate, its snapshot and the window of steps
 _CPU_CALL_BYTES = 2**23
@@ -259,7 +258,7 @@ def _for_cpu(devices: int, work: Workload) -> Plan:
     # Each thread should get several calls, so that all finish together.
     run_bytes = work.state_bytes + work.step_bytes * (2 if run_axis == 0 else 1)
     tiles = min(32, _CPU_CALL_BYTES / width / run_bytes, share / width / 2)
-    options: tuple[Any, ...] = _CPU_OPTIONS + _DIAGONAL_OPTIONS * work.diagonal
+    options: tuple[Any, ...] = _CPU_OPTIONS + SOONER_COMPILED * work.diagonal
     options += _BUSY_CORES_OPTIONS * (work.runs > width * (workers * devices - 1))
     unroll = (4 if work.geometric else 1) * work.diagonal
     return Plan(Layout(run_axis, width, _power_of_two(tiles), 1, unroll, 1, options), workers)
