@@ -297,7 +297,8 @@ def _least_predicted_gap(runs: xr.Dataset, along: str) -> xr.DataArray:
 
 def _floor_steps(floors: xr.DataArray, along: str) -> dict[float, xr.DataArray]:
     """For a few powers of ten, the step sizes at which the noise floor reaches them."""
-    logarithms = np.log10(floors.where((floors > 0) & np.isfinite(floors) & (floors[along] > 0)))
+    is_drawn = (floors > 0) & np.isfinite(floors) & (floors[along] > 0)
+    logarithms: Any = np.log10(floors.where(is_drawn))
     if logarithms.isnull().all():
         return {}
 

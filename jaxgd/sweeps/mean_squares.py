@@ -74,7 +74,8 @@ class MeanSquares:
             kinds = own.method_rows.astype(np.int64) << 32 | budgets
             _, firsts, places = np.unique(kinds, return_index=True, return_inverse=True)
             arrays = tuple(np.ascontiguousarray(array[row]) for array in data)
-            key = hashlib.sha1(b"".join(arrays) + repr(arrays[0].shape).encode()).digest()
+            content = b"".join(array.tobytes() for array in arrays)
+            key = hashlib.sha1(content + repr(arrays[0].shape).encode()).digest()
             known = self._data.setdefault(key, _Data(arrays, [], [], []))
             before = sum(map(len, known.settings))
             methods = np.transpose(recurrence[:3])[own.method_rows[firsts]]

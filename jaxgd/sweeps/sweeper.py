@@ -61,7 +61,7 @@ class Sweeper:
                 methods=self.pairing.methods.on(grid),
                 options=options_for(earlier.budget),
             )
-            budgets = Budgets(grid, [], np.int32([earlier.budget]))
+            budgets = Budgets(grid, [], np.array([earlier.budget], np.int32))
             for group in pairing.groups():
                 self._admit(self._identity(group, budgets), earlier, numbers)
 

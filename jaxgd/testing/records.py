@@ -95,7 +95,7 @@ def column_of(runs: xr.Dataset, cells: xr.DataArray, name: str) -> Any:
     if name in runs.data_vars or (name in runs.coords and runs[name].dtype.kind in "fi"):
         found = per_cell(runs[name], cells)
     else:
-        found = np.float64(runs.attrs.get(name, np.nan))
+        found = np.asarray(runs.attrs.get(name, np.nan), float)
     if name in ("max_steps", "fixed_steps") and BUDGET_VARIABLE in runs:  # `found` is the largest
         own = per_cell(runs[BUDGET_VARIABLE], cells)
         return np.where(np.isnan(found + own), found, own)

@@ -61,7 +61,7 @@ class Rows:
                 np.sqrt(ridge)[:, None] * np.c_[np.eye(len(x0)), -x0],
             ]
         )
-        factor = np.linalg.qr(stacked, "r")
+        factor: Any = np.linalg.qr(stacked, "r")
         left, scales, right = np.linalg.svd(factor[:, :-1], full_matrices=False)
         # Columns that cancel are a flat direction; a column that is merely small is not.
         uncancelled = abs(right) @ np.linalg.norm(factor[:, :-1], axis=0)
