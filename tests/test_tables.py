@@ -69,6 +69,11 @@ def test_labels_and_truth_values(tmp_path):
     assert read(tmp_path, text) == ([[1], [0]], ["low", "high"])
 
 
+def test_a_last_row_that_is_a_sum_by_chance_is_kept(tmp_path):
+    assert read(tmp_path, "a,price\n1,2\n2,4\n3,6\n6,12\n")[1] == [2, 4, 6, 12]
+    assert len(read(tmp_path, "a,price\n" + "1,2\n" * 5 + "1,10\n")[1]) == 6
+
+
 def test_none_is_a_label(tmp_path):
     assert read(tmp_path, "a,price\n1,None\n2,Some\n")[1] == ["None", "Some"]
 
@@ -126,6 +131,8 @@ def test_the_flag_settles_a_doubtful_mark(tmp_path):
         (CLEAN + "NA,NA,NA\n", "'size' is empty or not finite in 1 of 3 rows, first on line 4"),
         ('"a\nb",price\n"1\n",2\n\nx,3\n', "'a b' is not numeric: line 6 has 'x'"),
         (CLEAN + '"3,4,5\n', "a quote on line 4"),
+        ('a,price,"b\n1,2,3\n4,5,6"\n7,8,9\n', "quote that opens 'b' on line 1"),
+        ("a,price\n" + "1.5,2\n2.5,3\n" * 3 + "\n12,15\n", "line 9 holds the totals"),
         ("1,2\n3,4\n", "no header"),
         (CLEAN + "Source: a survey\n", "line 4 has 'Source: a survey'"),
         ("size,price\n", "no rows"),

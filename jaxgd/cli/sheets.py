@@ -34,6 +34,9 @@ def read_text(content: bytes, wanted: Wanted) -> Sheet:
         decimal = _decimal_mark((row[i] for row in sample for i in used if i < len(row)), delimiter)
     heading = list(itertools.islice(_records(text, delimiter), place + 1))
     first_line = 1 + sum(1 + "".join(record).count("\n") for record in heading)
+    header_line = first_line - 1 - "".join(names).count("\n")
+    for column, name in enumerate(names):
+        _refuse_stray_quote(name, header_line, delimiter, column, len(names))
     rows = _read_rows(text, delimiter, decimal, len(names), first_line)
     return Sheet([" ".join(name.split()) for name in names], rows, decimal)
 
@@ -132,12 +135,7 @@ def _read_rows(
     lines = first_line + rows.index + extra_lines.cumsum() - extra_lines
     for column, cells in broken.items():
         for row, cell in cells.items():
-            if _holds_rows(cell, delimiter, column, width):
-                raise ValueError(
-                    f"the quote that opens {cell.splitlines()[0][:30]!r} on line {lines[row]} is "
-                    "closed only on a later row, which would make the rows between one cell. "
-                    "Remove it, or put the cell in quotes and double those inside"
-                )
+            _refuse_stray_quote(cell, lines[row], delimiter, column, width)
     rows.index = pd.Index(lines)
     return rows
 
@@ -145,6 +143,15 @@ def _read_rows(
 def _with_line_breaks(column: pd.Series) -> pd.Series:
     cells = column.dropna().astype(str)
     return cells[cells.str.contains("\n", regex=False)]
+
+
+def _refuse_stray_quote(cell: str, line: int, delimiter: str, column: int, width: int) -> None:
+    if "\n" in cell and _holds_rows(cell, delimiter, column, width):
+        raise ValueError(
+            f"the quote that opens {cell.splitlines()[0][:30]!r} on line {line} is "
+            "closed only on a later row, which would make the rows between one cell. "
+            "Remove it, or put the cell in quotes and double those inside"
+        )
 
 
 def _holds_rows(cell: str, delimiter: str, column: int, width: int) -> bool:

@@ -100,7 +100,17 @@ def as_table(sheet: Sheet, wanted: Wanted) -> Table:
         (_, first), *others = faults.items()
         also = f". Text or gaps are also in {listed([*dict(others)], 20)}" if others else ""
         raise ValueError(first + also)
+    if _ends_in_total(values) and any(map(_ends_in_total, X.T)):
+        raise ValueError(f"line {rows.index[-1]} holds the totals of the rows above it; remove it")
     return Table(X, values, [names[i] for i in features], names[target])
+
+
+def _ends_in_total(values: np.ndarray) -> bool:
+    """Whether the last number is the sum of the others, and too large to be that by chance."""
+    if values.dtype.kind != "f" or len(values) < 2:
+        return False
+    others, last = values[:-1], values[-1]
+    return bool(abs(last) > 3 * abs(others).max() and np.isclose(others.sum(), last, 1e-3, 0))
 
 
 def _is_blank(column: pd.Series) -> pd.Series:
