@@ -122,6 +122,16 @@ def test_a_bound_holds_where_it_is_tight_and_fails_just_below():
         jaxgd.assert_bound(run, 1, "distance")
 
 
+def test_a_run_that_diverges_between_records_breaks_the_bound():
+    problem, history = jaxgd.quadratic([1], x0=[4]), jaxgd.History("gap", every=100)
+    runs = jaxgd.sweep(problem, jaxgd.gd, {"step_size": [0.5, 3.0]}, steps=200, history=history)
+    assert jaxgd.assert_bound(runs.sel(step_size=0.5), 8) == 3
+    assert jaxgd.assert_bound(runs.sel(iteration=[0]), 8) == 2
+    for diverged in runs, jaxgd.solve(problem, jaxgd.gd(3.0), steps=200, history=history):
+        with pytest.raises(AssertionError, match="1 of the runs blew up between two records"):
+            jaxgd.assert_bound(diverged, 8)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("x64", [True, False])
 def test_accelerated_gaps_keep_their_bound_on_a_thousand_problems(x64):

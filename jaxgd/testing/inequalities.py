@@ -21,6 +21,7 @@ from jaxgd.methods.mirror import DEFAULT_START, MAX_EXPONENT
 from jaxgd.problems.base import Problem
 from jaxgd.problems.objective import objective
 from jaxgd.solver.solution import Solution
+from jaxgd.status import Status
 from jaxgd.testing.failure import Finding, assertion, escaped, nothing_checked
 from jaxgd.testing.records import cell_name, grid_names
 from jaxgd.theory.roots import namespace
@@ -211,6 +212,7 @@ class _Curves(NamedTuple):
     Attributes:
         at: the step of each record.
         steps: where each run ended.
+        status: how it ended.
         value: its last value.
         settings: the grid's coordinates that a bound asks for, by name.
         label: from a place among all the records to its name.
@@ -219,6 +221,7 @@ class _Curves(NamedTuple):
     values: Any
     at: Any
     steps: Any
+    status: Any
     value: Any
     settings: dict[str, Any]
     label: Callable[[Any], Any]
@@ -235,7 +238,8 @@ def _curves(runs: Any, metric: str, bound: Any) -> _Curves:
         values, at = runs.history[metric], runs.history["step"]
         if np.shape(values) != np.shape(at):
             raise ValueError(f"the metric {metric!r} must be one number a step")
-        return _Curves(values, at, runs.steps, runs.value, {}, lambda place: at.ravel()[place])
+        ends = runs.steps, runs.status, runs.value
+        return _Curves(values, at, *ends, {}, lambda place: at.ravel()[place])
     cells, at = runs["steps"], np.atleast_1d(runs["iteration"])
 
     def by_cell(variable: xr.DataArray, **inner: int) -> np.ndarray:
@@ -247,7 +251,8 @@ def _curves(runs: Any, metric: str, bound: Any) -> _Curves:
     names = grid_names("bound", bound, cells, skip=1) if callable(bound) else []
     settings = {name: by_cell(cells[name], iteration=1) for name in names}
     values = by_cell(runs[f"history_{metric}"], iteration=len(at))
-    return _Curves(values, at, cells.values, by_cell(runs["value"]), settings, label)
+    status, value = by_cell(runs["status"]), by_cell(runs["value"])
+    return _Curves(values, at, cells.values, status, value, settings, label)
 
 
 @assertion(when_disabled=0)
@@ -255,6 +260,8 @@ def assert_bound(
     runs: Solution | xr.Dataset, bound: Any, metric: str = "gap", *, atol: float = 0.0
 ) -> Result:
     """Assert that a recorded metric is at or under a curve at every step.
+
+    A run that blew up between two records fails, since its history does not show that.
 
     Args:
         runs: from `solve` or `sweep`, with a history of the metric.
@@ -269,7 +276,7 @@ def assert_bound(
     >>> jaxgd.assert_bound(run, lambda k: 2 * 4 / (k + 1) ** 2)
     51
     """
-    values, at, steps, value, settings, label = _curves(runs, metric, bound)
+    values, at, steps, status, value, settings, label = _curves(runs, metric, bound)
     xp, atol = namespace(values, at), checks.at_least("atol", atol, 0)
     eps, values, at = trees.epsilon(values), xp.asarray(values, float), xp.asarray(at, float)
     with np.errstate(
@@ -284,9 +291,13 @@ def assert_bound(
     size = abs(values[..., :1])
     if metric in ("gap", "value"):  # a gap may be the difference of two values
         size += xp.fmin(abs(xp.asarray(value, float)[..., None]), size / (_ROUNDING * eps) ** 0.5)
-    real = at <= xp.asarray(steps, float)[..., None]
+    last = xp.asarray(steps, float)[..., None]
     sides = values, curve, atol + _ROUNDING * eps * size
-    return _check(f"the bound on {escaped(metric)}", "step", sides, real, label)
+    count, findings = _check(f"the bound on {escaped(metric)}", "step", sides, at <= last, label)
+    blew_up = xp.isin(xp.asarray(status), xp.asarray([Status.DIVERGED, Status.NON_FINITE]))
+    unseen = xp.sum(blew_up & (at != last).all(axis=-1) & (at > last).any(axis=-1))
+    sentence = "{unseen:,} of the runs blew up between two records, where no bound was checked"
+    return count, [*findings, Finding(unseen > 0, sentence, {"unseen": unseen})]
 
 
 @assertion(when_disabled=0)
