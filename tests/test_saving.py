@@ -34,6 +34,20 @@ def test_names_and_types_survive_a_file(tmp_path):
     assert (tmp_path / "runs.nc").read_bytes().startswith(b"\x89HDF")
 
 
+def test_a_grid_with_a_slash_and_a_huge_integer_is_saved(tmp_path):
+    def method(**settings):
+        return jaxgd.gd(settings["opt/lr"])
+
+    sweep = jaxgd.quadratic([1], x0=[4]), method, {"opt/lr": [0.25, 0.5], "entropy": 2**100 + 1}
+    runs = jaxgd.sweep(*sweep, steps=1)
+    assert jaxgd.solve_cell(*sweep, jaxgd.best(runs)).x == 2
+    runs.to_netcdf(tmp_path / "runs.nc")
+    saved = xr.load_dataset(tmp_path / "runs.nc")
+    assert (saved.value.sel({"opt.lr": 0.5}), int(saved.entropy.item())) == (2, 2**100 + 1)
+    with pytest.raises(ValueError, match=r"already has a 'opt\.lr'"):
+        jaxgd.sweep(*sweep[:2], sweep[2] | {"opt.lr": 1}, steps=1)
+
+
 def test_one_result_never_replaces_another():
     metrics = {"val/loss": jnp.sum, "val.loss": jnp.max}
     with pytest.raises(ValueError, match=r"both be named 'val\.loss'"):

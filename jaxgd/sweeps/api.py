@@ -20,7 +20,7 @@ from jaxgd.solver.solve import solve
 from jaxgd.sweeps.budgets import Budgets
 from jaxgd.sweeps.builders import Role, make_builders
 from jaxgd.sweeps.checkpoint import Checkpoint
-from jaxgd.sweeps.dataset import BUDGET_VARIABLE, Results, environment, stopping_rules
+from jaxgd.sweeps.dataset import BUDGET_VARIABLE, Results, environment, saved_name, stopping_rules
 from jaxgd.sweeps.grid import Grid
 from jaxgd.sweeps.groups import Pairing
 from jaxgd.sweeps.hosts import find_host
@@ -179,6 +179,9 @@ def solve_cell(
     [2. 4.]
     """
     cells = Grid(grid)
+    cell = cell.rename(
+        {saved_name(n): n for n in grid if "/" in n and saved_name(n) in cell.coords}
+    )
     places = {
         axis: _place(cell, {name: cells.entries[name].labels for name in cells.along(axis)})
         for axis in cells.axes

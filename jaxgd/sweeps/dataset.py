@@ -146,8 +146,9 @@ class Results:
         self._stored_as: dict[str, str] = {}
         metrics = set(options.reported) - set(BUILT_IN_METRICS)
         taken = {*_OWN_NAMES, *options.reported, *["x", "state"] * options.keep_params}
+        names = [saved_name(name) for name in {*grid.names, *grid.axes}]
         for argument, clash in (
-            ("grid", taken & {*grid.names, *grid.axes}),
+            ("grid", {n for n in names if n in map(saved_name, taken) or names.count(n) > 1}),
             ("metrics", metrics & set(_OWN_NAMES)),
         ):
             if clash:
@@ -223,9 +224,15 @@ class Results:
         }
         variables["status"] += (flags,)
         dtype = {"dtype": self._variables["grad_norm"].values.dtype.name}
-        return xr.Dataset(variables, coords, {"format_version": FORMAT_VERSION} | attrs | dtype)
+        runs = xr.Dataset(variables, coords, {"format_version": FORMAT_VERSION} | attrs | dtype)
+        renamed = {name: saved_name(name) for name in coords if name != saved_name(name)}
+        return runs.rename(renamed) if renamed else runs
+
+
+def saved_name(name: str) -> str:
+    """A name as the Dataset spells it. A slash would be a group in NetCDF."""
+    return name.replace("/", ".")
 
 
 def _dotted(path: Any) -> str:
-    """A leaf's name. A slash would be a group in NetCDF."""
-    return jax.tree_util.keystr(path, simple=True, separator=".").replace("/", ".")
+    return saved_name(jax.tree_util.keystr(path, simple=True, separator="."))

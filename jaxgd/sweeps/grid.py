@@ -172,7 +172,13 @@ class Grid:
     def coords(self) -> dict[str, Any]:
         """The coordinates of the grid's Dataset."""
         paired = {name: (e.axis, e.labels) for name, e in self.entries.items() if name != e.axis}
-        return self.axes | paired | self.plain
+        # NetCDF has no integer beyond 64 bits, so a file gets the digits of one.
+        huge = {
+            name: xr.Variable((), value, encoding={"dtype": np.array(str(value)).dtype})
+            for name, value in self.plain.items()
+            if np.array(value).dtype == object
+        }
+        return self.axes | paired | self.plain | huge
 
     def along(self, axis: str) -> list[str]:
         """The entries that vary along an axis."""

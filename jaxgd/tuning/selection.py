@@ -7,6 +7,7 @@ import pandas as pd
 import xarray as xr
 
 from jaxgd.status import Status
+from jaxgd.sweeps.dataset import saved_name
 
 # A run that gave up is cheap, and must not win for that.
 _WORST_ALLOWED: dict[Hashable, Status] = {
@@ -30,7 +31,7 @@ def scores(runs: xr.Dataset, metric: str | xr.DataArray) -> xr.DataArray:
     """The metric in every run, and NaN in those that failed or were pruned."""
     status = runs["status"]
     if isinstance(metric, str):
-        metric = metric.replace("/", ".")  # as the Dataset spells it
+        metric = saved_name(metric)
         if metric not in runs.data_vars:
             choices = [str(name) for name, v in runs.data_vars.items() if v.dims == status.dims]
             raise ValueError(f"metric: runs has no {metric!r}, only {', '.join(choices)}")
@@ -115,7 +116,7 @@ def settings_on(runs: xr.Dataset, axis: str, index: bool = False) -> list[str]:
 
 
 def _axes(argument: str, names: str | Sequence[str], axes: list[str]) -> list[str]:
-    names = [names] if isinstance(names, str) else list(names)
+    names = list(map(saved_name, [names] if isinstance(names, str) else names))
     if unknown := [name for name in names if name not in axes]:
         raise ValueError(f"{argument}: {unknown[0]!r} is not among the axes {axes}")
     return names
