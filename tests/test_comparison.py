@@ -72,6 +72,13 @@ def test_runs_of_a_fixed_length_with_a_metric_and_a_history():
     np.testing.assert_allclose(found.history_miss.squeeze(), [0.75, 0], atol=0.003)
 
 
+def test_a_record_that_does_not_fit_the_others_is_a_failure():
+    problems = {"vector": BOWL, "number": jaxgd.objective(jnp.square, 1.0)}
+    found = compare(problems, {"gd": jaxgd.gd(0.1)}, steps=1, history="x").squeeze()
+    assert found.status.values.tolist() == [Status.COMPLETED, Status.FAILED]
+    assert "different numbers of dimensions" in found.message.values[1]
+
+
 @pytest.mark.parametrize(
     ("problems", "methods", "options", "message"),
     [
@@ -79,6 +86,7 @@ def test_runs_of_a_fixed_length_with_a_metric_and_a_history():
         ({"f": jnp.sum}, {"a": None}, {}, r"problems\['f'\] must be a jaxgd problem"),
         ({"f": BOWL}, {}, {}, "methods is empty"),
         ({"f": BOWL}, {"a": "adam"}, {}, r"methods\['a'\] must be"),
+        ({"f": BOWL}, {"a": None}, {"metrics": {"momentum": jnp.sum}}, "already has a 'momentum'"),
         ({"f": BOWL}, {"a": None}, {"tol": -1}, "tol must be"),
         ({"f": BOWL}, {"a": None}, {"metric": "loss"}, "there is no 'loss'"),
     ],

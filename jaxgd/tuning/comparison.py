@@ -107,6 +107,8 @@ def compare(
     given |= {"until": until, "metrics": metrics, "history": history}
     goal = with_default_goal({name: value for name, value in given.items() if value is not None})
     options = parse_options(**(given | goal), keep_params=False)
+    if clash := {*options.reported} & {*_Result._fields[1:]}:
+        raise ValueError(f"metrics: the result already has a {min(clash)!r}; choose another name")
     known = {*MEASURED, *COUNTS, *options.reported}
     if metric is not None and not {metric, metric.partition(".")[0]} & known:
         raise ValueError(f"metric: there is no {metric!r}, only {', '.join(sorted(known))}")
@@ -116,8 +118,7 @@ def compare(
     table, results = Results(grid, options), list[_Result]()
     with progress_bar(grid.size, progress) as report:
         for result in _Comparison(goal, metric, maximize).results(pairs):
-            table.put_piece(result.row | {"cells": np.array([len(results)])})
-            results.append(result)
+            results.append(_stored(table, len(results), result))
             report.finished(1)
     made_by = environment(next(iter(jax.device_put(np.False_).devices())))
     shape, columns = (len(problems), len(methods)), zip(*results, strict=True)
@@ -126,6 +127,17 @@ def compare(
     return table.dataset(stopping_rules(options) | made_by).assign(
         {name: (("problem", "method"), np.reshape(values, shape)) for name, values in own.items()}
     )
+
+
+def _stored(table: Results, cell: int, result: _Result) -> _Result:
+    """The result as it was stored: a failure, if its arrays do not fit beside those before it."""
+    place = {"cells": np.array([cell])}
+    try:
+        table.put_piece(result.row | place)
+    except ValueError as error:
+        result = _failure(error)
+        table.put_piece(result.row | place)
+    return result
 
 
 def _check(argument: str, entries: Any, kind: str, is_valid: Callable[[Any], bool]) -> None:
