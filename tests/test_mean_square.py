@@ -161,6 +161,12 @@ def test_a_sweep_carries_the_predictions_and_its_means_meet_them():
     assert assert_contraction(runs).checked == 5 * 2000
 
 
+def test_the_edge_of_sgd_is_predicted_beside_that_of_the_full_batch():
+    grid = {"batch_size": {"one": 1, "all": None}, "step_size": [0.5, 1.0, 2.5]}
+    edges = jaxgd.landmarks(jaxgd.sweep(three_rows, jaxgd.gd, grid, steps=1)).predicted_edge
+    np.testing.assert_allclose(edges, [1.101021, 2], 1e-6)
+
+
 def test_a_wrong_mean_fails_on_either_side(tmp_path):
     sgd_map().to_netcdf(tmp_path / "runs.nc")
     runs = xr.load_dataset(tmp_path / "runs.nc").sel(step_size=0.5, batch_size=8)

@@ -216,6 +216,12 @@ def test_curves_average_seeds_and_end_where_their_runs_do(ax):
     assert legend(ax)[1:] == ["learning rate = 0.1", "learning rate = 1 (pruned)"]
 
 
+def test_curves_leave_out_the_cells_that_where_dropped(ax):
+    runs = table(learning_rate=RATES[:2])
+    plot.curves(runs.where(runs.learning_rate == RATES[1]), ax)
+    assert [len(line.get_xdata()) for line in ax.lines] == [0, 4]
+
+
 def test_one_cell_against_its_evaluations(ax):
     cell = table(learning_rate=RATES).sel(learning_rate=0.1).assign(gradient_evaluations=50)
     with pytest.raises(ValueError, match="needs a history of"):

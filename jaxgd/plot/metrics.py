@@ -15,6 +15,7 @@ from matplotlib.lines import Line2D
 
 from jaxgd.plot import grids, style
 from jaxgd.status import Status
+from jaxgd.sweeps.dataset import saved_name
 from jaxgd.tuning.selection import default_metric, scores, settings_on
 
 _CLOCKS = {"steps": "step", "evaluations": "gradient evaluations", "data": "rows of data seen"}
@@ -58,7 +59,8 @@ def curves(
     x, y = (_by_curve(runs, each, axes) for each in records)
     if len(y) > _MOST_CURVES:
         raise ValueError(f"runs has {len(y):,} curves, too many to see; pick some with .sel")
-    status = _by_curve(runs, runs["status"], axes).max(axis=1)[:, 0]
+    # `Dataset.where` leaves NaN in the cells that it drops, and those have no points to draw.
+    status = _by_curve(runs, runs["status"].fillna(Status.COMPLETED), axes).max(axis=1)[:, 0]
     ax = style.axes(ax)
     looks, handles, beside = _looks(ax, runs, axes, by)
     is_own = len(handles) == len(y) and by is None
@@ -99,7 +101,7 @@ def _recorded_name(runs: xr.Dataset, metric: str | None) -> str:
         raise ValueError("runs has no history of a number; sweep with history=True")
     if metric is None:
         return min(names, key=lambda name: (name != "value", name.endswith("_evaluations")))
-    for name in (own := metric.replace("/", "."), f"{own}.max"):
+    for name in (own := saved_name(metric), f"{own}.max"):
         if name in names:
             return name
     raise ValueError(f"metric: runs has no history of {metric!r}, only of {', '.join(names)}")

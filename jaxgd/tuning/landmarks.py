@@ -43,18 +43,23 @@ def predictions(runs: xr.Dataset, along: str) -> dict[str, xr.DataArray]:
     if "predicted_rate" not in runs or along not in runs["predicted_rate"].dims:
         return {}
     if RECURRENCE_VARIABLES.gain not in runs:
-        marks = _read(_crossed, runs["predicted_rate"], along)
-        if "max_stable_step" in runs and along in STEP_NAMES:  # unless a builder has rescaled it
-            exact = runs["max_stable_step"].broadcast_like(runs["predicted_rate"]).max(along)
-            agrees = (runs[along] < exact) == (runs["predicted_rate"] < 1)
-            marks["edge"] = exact.where(agrees.all(along), marks["edge"])
+        marks = _from_predicted_rates(runs, along)
     elif _is_step_size(runs, along):
         marks = _in_closed_form(runs, along)
-        if runs[RECURRENCE_VARIABLES.gain].isnull().any():
-            marks = marks.fillna(_read(_crossed, runs["predicted_rate"], along))
+        if runs[RECURRENCE_VARIABLES.gain].isnull().any() or "max_stable_step" in runs:
+            marks = marks.fillna(_from_predicted_rates(runs, along))
     else:
         return {}
     return {f"predicted_{name}": marks[name] for name in _NAMES}
+
+
+def _from_predicted_rates(runs: xr.Dataset, along: str) -> xr.Dataset:
+    marks = _read(_crossed, runs["predicted_rate"], along)
+    if "max_stable_step" in runs and along in STEP_NAMES:  # unless a builder has rescaled it
+        exact = runs["max_stable_step"].broadcast_like(runs["predicted_rate"]).max(along)
+        agrees = (runs[along] < exact) == (runs["predicted_rate"] < 1)
+        marks["edge"] = exact.where(agrees.all(along), marks["edge"])
+    return marks
 
 
 def _read(fn: Callable[..., Any], rates: xr.DataArray, along: str) -> xr.Dataset:
