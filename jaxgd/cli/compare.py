@@ -42,7 +42,7 @@ def _synthetic(options: argparse.Namespace) -> problems.NamedProblem:
 
 
 def _entrants(asked: list[str] | None, found: Diagnosis) -> dict[str, Any]:
-    """By default, those with a guarantee on this problem."""
+    """The methods by name: by default, those with a guarantee on this problem."""
     mu = L = np.nan
     offers = {"nothing"}
     if found.forecasts:

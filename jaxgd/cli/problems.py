@@ -51,7 +51,7 @@ class NamedProblem(NamedTuple):
 
 
 def load(options: argparse.Namespace) -> NamedProblem | None:
-    """None if no file was named."""
+    """The problem in the file that the options name; None if they name none."""
     path = options.file or options.data or options.matrix
     if path is None:
         _refuse(options, _FOR_REGRESSION, "goes with a table: name the FILE")
@@ -61,10 +61,8 @@ def load(options: argparse.Namespace) -> NamedProblem | None:
         checks.at_least("--l2", options.l2, 0)
     with _reading(path):
         wanted = Wanted(*(getattr(options, name) for name in Wanted._fields))
-        content, name = (
-            files.read(path, wanted, is_matrix=bool(options.matrix)),
-            printable(path.name),
-        )
+        content = files.read(path, wanted, is_matrix=bool(options.matrix))
+        name = printable(path.name)
         if isinstance(content, Table):
             return _regression(content, name, options)
         _refuse(options, _FOR_REGRESSION, "goes with a table, and this is a matrix")

@@ -54,7 +54,7 @@ def read_parquet(content: bytes, wanted: Wanted) -> Sheet:
 
 
 def _records(text: TextIO, delimiter: str) -> Iterator[list[str]]:
-    """From the top. A record is a row of cells, and may take several lines."""
+    """The records from the top of the text. Each is a row of cells, and may take several lines."""
     text.seek(0)
     return csv.reader(text, delimiter=delimiter, skipinitialspace=True)
 
@@ -92,7 +92,7 @@ def _find_header(text: TextIO, target: str) -> tuple[str, int, list[str]]:
 
 
 def _decimal_mark(cells: Iterable[str], delimiter: str) -> str:
-    """A mark that may also be grouping thousands, as in 1,234, settles nothing."""
+    """The point or the comma. One that may be grouping thousands, as in 1,234, settles nothing."""
     sample = map(str.strip, itertools.islice(cells, _SAMPLE_CELLS))
     marked = [cell for cell in sample if ("." in cell or "," in cell) and _is_number(cell)]
     telling = list(itertools.filterfalse(_GROUPED.fullmatch, marked))
@@ -109,7 +109,7 @@ def _decimal_mark(cells: Iterable[str], delimiter: str) -> str:
 def _read_rows(
     text: TextIO, delimiter: str, decimal: str, width: int, first_line: int
 ) -> pd.DataFrame:
-    """Labelled by their lines. Only an empty cell is missing: NA and None are words."""
+    """The rows, labelled by their lines. Only an empty cell is missing: NA and None are words."""
     with warnings.catch_warnings():
         warnings.simplefilter("error", pd.errors.ParserWarning)
         warnings.simplefilter("ignore", pd.errors.DtypeWarning)
@@ -155,7 +155,7 @@ def _refuse_stray_quote(cell: str, line: int, delimiter: str, column: int, width
 
 
 def _holds_rows(cell: str, delimiter: str, column: int, width: int) -> bool:
-    """Whether its lines are cut like the rest of a row and then whole rows, with numbers."""
+    """Whether a cell's lines look like the rest of a row and then whole rows, with numbers."""
     first, *others = (line.split(delimiter) for line in cell.split("\n"))
     whole = [line for line in others[:-1] if len(line) > 1]
     is_cut = len(first) == width - column and len(others[-1]) > column
@@ -164,7 +164,7 @@ def _holds_rows(cell: str, delimiter: str, column: int, width: int) -> bool:
 
 
 def _malformed(complaint: str, first_line: int) -> str:
-    """pandas numbers lines from 1 and rows from 0, both from under the header."""
+    """pandas's complaint, reworded. It counts lines from 1 and rows from 0, under the header."""
     if found := re.search(r"EOF inside string starting at row (\d+)", complaint):
         return f"a quote on line {first_line + int(found[1])} or soon after is never closed"
     found = re.search(r"fields in line (\d+)", complaint)

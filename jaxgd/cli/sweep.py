@@ -27,7 +27,7 @@ _ROWS = 6
 
 
 def _rate(value: float) -> str:
-    """With enough decimals to show its distance from 1."""
+    """A rate, with enough decimals to show its distance from 1."""
     if not value < 1:
         return "–"
     decimals = 2 - int(np.floor(np.log10(1 - value)))
@@ -127,7 +127,7 @@ def _own(options: argparse.Namespace, unit_method: Any, named: problems.NamedPro
 
 
 def _method(options: argparse.Namespace) -> tuple[Any, dict[str, float], str]:
-    """Its constructor, its fixed settings and its title."""
+    """The method's constructor, its fixed settings and its title."""
     constructor, title = getattr(jaxgd, options.method), SWEPT[options.method]
     fixed = {}
     if options.method != "gd":

@@ -58,7 +58,7 @@ def name_key(name: str) -> str:
 
 
 def find_name(names: Sequence[str], wanted: str, noun: str = "column") -> int:
-    """Its position. Spacing and letter case count only where they tell two names apart."""
+    """A name's position. Spacing and letter case count only where they tell two names apart."""
     matches = [i for i, name in enumerate(names) if name == wanted]
     matches = matches or [i for i, name in enumerate(names) if name_key(name) == name_key(wanted)]
     if len(matches) > 1:
@@ -120,7 +120,7 @@ def _is_blank(column: pd.Series) -> pd.Series:
 
 
 def _values(column: pd.Series, name: str, decimal: str, *, is_target: bool = False) -> np.ndarray:
-    """Numbers. A target may be two words instead."""
+    """A column as numbers. A target may be two words instead."""
     if not pd.api.types.is_numeric_dtype(column):
         text = column.astype("string").str.strip()
         text = text.mask(text.str.lower().isin(_GAPS))

@@ -192,7 +192,7 @@ def _of_logistic(problem: Logistic, names: Sequence[str], may_sample: bool) -> C
 def _near_logistic_minimum(
     problem: Logistic, rank: int
 ) -> tuple[LocalQuadratic | None, Finding | None]:
-    """Found in standardized variables, where the Hessian keeps its digits."""
+    """The minimum is found in standardized variables, where the Hessian keeps its digits."""
     local, obstacle = _solved(standardized(problem)[0])
     if local is not None:
         matrix = local.root.out_of_units(_standard_units(problem)).matrix

@@ -79,7 +79,7 @@ def _surest_ends(problem: Problem, **options: Any) -> tuple[np.ndarray, bool]:
 
 
 def _sizes(problem: Problem) -> np.ndarray | None:
-    """None unless the diagonal is positive and uneven, and costs no more than a product."""
+    """The roots of the Hessian's diagonal, if that is positive, uneven and cheap to find."""
     if not isinstance(problem, VectorProblem) or isinstance(problem.matrix, Operator):
         return None
     diagonal = np.asarray(_diagonal(problem), float)

@@ -41,7 +41,7 @@ def too_few_rows(rows: int, unknowns: int) -> Finding:
 def uneven_scales(
     names: Sequence[str], sizes: np.ndarray, kappa: float, kappa_rescaled: float
 ) -> Iterator[Finding]:
-    """Nothing unless the columns' `sizes` differ, and evening them out lowers κ."""
+    """A finding, if the columns' `sizes` differ, and evening them out lowers κ."""
     order = np.argsort(-sizes, kind="stable")[: np.count_nonzero(sizes)]
     named, sizes = np.array(names, object)[order], sizes[order]
     if sizes[0] < _UNEVEN * sizes[-1] or kappa < _WORTHWHILE * kappa_rescaled:
@@ -97,7 +97,7 @@ class Columns:
         return [finding for cause in causes for finding in cause()]
 
     def _finding(self, kind: str, chosen: np.ndarray, message: str) -> Iterator[Finding]:
-        """Nothing if no column is chosen. Their names take the place of the {} in `message`."""
+        """A finding, if any column is chosen. Their names replace the {} in `message`."""
         if names := tuple(self.names[chosen]):
             yield Finding(kind, names, message.replace("{}", listed(names), 1))
 

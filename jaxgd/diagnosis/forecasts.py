@@ -40,7 +40,7 @@ class Reparametrisation(NamedTuple):
 
 
 def reparametrisations(found: Curvature, unknowns: int) -> Iterator[Reparametrisation]:
-    """As given first. There are none without a minimum to go to."""
+    """The sets of variables, those as given first. There are none without a minimum to go to."""
     ones, start, local = np.ones(unknowns), found.start, found.local
     if (ends := found.extremes) is not None:
         if ends.settled and ends.eigenvalues[0] > 0:

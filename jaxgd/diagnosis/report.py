@@ -114,7 +114,7 @@ class Diagnosis:
 
 
 def ruled_table(*headings: str, left: int = 0) -> Table:
-    """Its first `left` columns are words, and the others are numbers."""
+    """A table whose first `left` columns are words, and whose others are numbers."""
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True, show_edge=False)
     for index, heading in enumerate(headings):
         table.add_column(heading, justify="left" if index < left else "right", overflow="fold")
@@ -176,7 +176,7 @@ def _curvature(report: Diagnosis) -> Iterator[tuple[str, str]]:
 
 
 def _step_sizes(edge: float, best: float | None) -> str:
-    """Rounded down, so that what is shown does not diverge."""
+    """The step sizes, rounded down so that what is shown does not diverge."""
     digits = 6 if best is not None and best > 0.998 * edge else 4
     steps = {"stable below": edge} | ({} if best is None else {"best at": best})
     return ", ".join(

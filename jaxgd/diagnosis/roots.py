@@ -23,12 +23,12 @@ def unit_columns(matrix: np.ndarray) -> np.ndarray:
 
 
 def rank_of(values: np.ndarray, noise: float) -> int:
-    """From decreasing singular values."""
+    """The rank, from decreasing singular values."""
     return int(np.sum(values > noise * values[0]))
 
 
 class Root:
-    """Its decompositions are most of the work of a diagnosis, so each is made once."""
+    """A root F. Its decompositions are most of the work of a diagnosis, so each is made once."""
 
     def __init__(self, matrix: np.ndarray, rank: int) -> None:
         self.matrix, self.rank = matrix, rank
@@ -42,7 +42,7 @@ class Root:
 
     @classmethod
     def of_hessian(cls, hessian: Any) -> Self | None:
-        """None if the Hessian has a negative eigenvalue."""
+        """The root of a Hessian; None if that has a negative eigenvalue."""
         noise = 8 * float(np.finfo(hessian.dtype).eps)
         hessian = np.asarray(hessian, float)
         sizes = np.sqrt(abs(np.diag(hessian)))
@@ -58,7 +58,7 @@ class Root:
         return root
 
     def in_units(self, units: Units) -> "Root":
-        """For the variables z, where x = units.original(z)."""
+        """The root in the variables z, where x = units.original(z)."""
         scales, means = units
         return Root((self.matrix - np.outer(self.matrix[:, -1], means)) / scales, self.rank)
 
@@ -82,12 +82,12 @@ class Root:
         return left[:, kept], values[kept], right[kept]
 
     def eigenvalues(self) -> np.ndarray:
-        """Of H, in increasing order."""
+        """The eigenvalues of H, in increasing order."""
         values = self._svd[1][: self.rank]
         return np.append(np.zeros(self.matrix.shape[1] - len(values)), values[::-1] ** 2)
 
     def kappa(self) -> float:
-        """Over the directions that are not flat, since descent never moves along the others."""
+        """κ over the directions that are not flat, since descent never moves along the others."""
         return condition_number(self.eigenvalues()[-self.rank :])
 
 

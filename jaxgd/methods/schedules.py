@@ -26,7 +26,7 @@ class Periodic(StepRule):
     adaptive: ClassVar[bool] = False
 
     def __call__(self, step: Any) -> Array:
-        """As an optax schedule."""
+        """The value at a step, so that this serves as an optax schedule."""
         return jnp.asarray(self.values)[step % self.period]
 
     def init(self, x: Params) -> Array:
@@ -106,7 +106,7 @@ def as_momentum(momentum: Any) -> StepSize:
 
 
 def _are_scheduled(settings: tuple[StepSize, ...]) -> bool:
-    """Whether they change, and do so in a way that is known in advance."""
+    """Whether the settings change, and do so in a way that is known in advance."""
     rules = [setting for setting in settings if not is_constant(setting)]
     return bool(rules) and all(isinstance(rule, Periodic | Schedule) for rule in rules)
 

@@ -129,11 +129,8 @@ def colour_scale(values: np.ndarray) -> Normalize:
 
 def setting_axis(ax: Axes, side: str, setting: xr.DataArray) -> np.ndarray:
     """Gives the "x" or "y" axis to a numeric setting, and returns the edges of its sorted cells."""
-    axis, values, scale = (
-        getattr(ax, f"{side}axis"),
-        np.sort(setting.values),
-        scale_of(setting.values),
-    )
+    axis, values = getattr(ax, f"{side}axis"), np.sort(setting.values)
+    scale = scale_of(values)
     getattr(ax, f"set_{side}scale")(**scale)
     axis.set_label_text(label(setting.name), parse_math=False)
     distinct = np.unique(values)

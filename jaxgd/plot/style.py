@@ -67,7 +67,7 @@ def caption(figure: Figure, title: str) -> None:
 def legend(
     ax: Axes, handles: Sequence[Artist], columns: int = 2, beside: Sequence[Axes] = ()
 ) -> None:
-    """Under the axes, no wider than their place in the figure, and never outside the figure.
+    """A legend under the axes, no wider than their place in the figure, and never outside it.
 
     Whatever else has been drawn on them with a label is listed too.
 

@@ -21,7 +21,7 @@ from jaxgd.theory.minibatches import data_of
 from jaxgd.theory.moments import Rows, Settings
 
 FEWEST_SEEDS = 8
-"""With fewer, the mean at the last step is not predicted."""
+"""With fewer seeds, the mean at the last step is not predicted."""
 _MOST_OPERATIONS = 2e11
 _PAIRS_AT_A_TIME = 2**16  # of modes, in all settings together
 _FEW_UNKNOWNS = 32
@@ -49,7 +49,7 @@ class _Data(NamedTuple):
 
 
 class MeanSquares:
-    """It gathers the runs group by group, and then records their `Predictions`."""
+    """Gathers the runs group by group, and then records their `Predictions`."""
 
     def __init__(self, budgets: Budgets, fixed_length: bool, results: Results) -> None:
         self._grid, self._results, self._data = budgets.grid, results, dict[bytes, _Data]()
@@ -120,7 +120,7 @@ class MeanSquares:
     def _of_settings(
         self, rows: Rows, settings: Settings, budgets: np.ndarray, share: float
     ) -> Predictions:
-        """They may have this `share` of the operations, of which the shortest walks get theirs."""
+        """The gaps may take this `share` of the operations; those of fewest steps go first."""
         rate = moments.rates(rows, settings)
         floor, gaps = moments.floors(rows, settings, rate), np.full((2, len(rate)), np.nan)
         if self._predicts_gaps:

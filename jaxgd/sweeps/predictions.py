@@ -46,7 +46,7 @@ _derive = tracing.jit(recurrence_or_nan)
 
 
 def _shares_preconditioner(family: Family) -> bool:
-    """If not, each run may have a spectrum of its own."""
+    """Whether its methods have one preconditioner, and so one spectrum on each problem."""
     own = family.example.preconditioner()
     if own is None:
         return True
@@ -92,7 +92,7 @@ def _coefficients(family: Family, count: int) -> Coefficients | None:
 
 
 class Predictor:
-    """On a CPU it also gives the lengths of runs, to sort them by.
+    """Records predictions. On a CPU it also gives the lengths of runs, to sort them by.
 
     An accelerator drops the runs that have ended instead, and rates are predicted as they go on.
     """
@@ -154,7 +154,7 @@ class Predictor:
         return self._record_rates(runs, candidates, law, modes.epsilon[0])
 
     def wait(self) -> None:
-        """Until all predictions are recorded."""
+        """Wait until all predictions are recorded."""
         self._wait_for_rates()
         self._mean_squares.record()
         self._record_batch_sizes()
@@ -164,7 +164,7 @@ class Predictor:
             list(self._pending.pop())
 
     def _record_batch_sizes(self) -> None:
-        """Along the axes that change them, unless the grid or a metric has that name."""
+        """Record them along the axes that change them, unless the name is taken."""
         sizes, grid = self._batch_sizes, self._grid
         if np.isnan(sizes).all() or "batch_size" in {
             *grid.names,

@@ -279,9 +279,8 @@ def assert_bound(
     values, at, steps, status, value, settings, label = _curves(runs, metric, bound)
     xp, atol = namespace(values, at), checks.at_least("atol", atol, 0)
     eps, values, at = trees.epsilon(values), xp.asarray(values, float), xp.asarray(at, float)
-    with np.errstate(
-        divide="ignore", over="ignore"
-    ):  # a bound such as 1/k is infinite at the start
+    # A bound such as 1/k is infinite at the start.
+    with np.errstate(divide="ignore", over="ignore"):
         curve = bound(at, **settings) if callable(bound) else bound
     xp = namespace(values, curve)
     try:

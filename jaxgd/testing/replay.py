@@ -101,11 +101,8 @@ def _replay_with_twins(
     shakes = jnp.asarray(eps * _SHAKES, trees.real_dtype(x0))
     start = jax.vmap(lambda shake: first_position(methods(shake), problem, x0))(shakes)
     # Near x = 0 the gradient still rounds as the data does, which the first step stands for.
-    floor = abs(
-        next_position(methods(shakes[0]), problem, first_position(methods(shakes[0]), problem, x0))[
-            1
-        ]
-    )
+    unshaken = methods(shakes[0])
+    floor = abs(next_position(unshaken, problem, first_position(unshaken, problem, x0))[1])
     unravel = trees.ravel_real(x0)[1]
 
     def shaken(shake: Array, key: Array, at: Position) -> tuple[Position, Array, Array]:
@@ -195,10 +192,8 @@ def _expect(
 ) -> Expectation:
     """`factors` is None for a method that has no rate."""
     steps, rate_step, status = ending
-    replay, eps = (
-        _replay_with_twins(problem, methods, steps, rate_step, period),
-        trees.epsilon(problem.start),
-    )
+    replay = _replay_with_twins(problem, methods, steps, rate_step, period)
+    eps = trees.epsilon(problem.start)
     x, last = jax.tree.map(lambda leaf: leaf[0], (replay.window_start, replay.end))
     start, noise = trees.norm(problem.evaluate(problem.start).grad), eps * trees.norm(x)
     early = _among_twins(jax.vmap(early_sum)(replay.early), eps * trees.norm(problem.start))
@@ -259,7 +254,7 @@ def _replay_recurrence(
 def _replay_schedule(
     problem: Problem, M: Preconditioner | None, law: Coefficients, repeats: bool, ending: _Ending
 ) -> Expectation:
-    """Likewise under a schedule."""
+    """The `Expectation` for a run of a method with this schedule and preconditioner."""
 
     def method(shake: Array) -> Method:
         shake *= 1 if repeats else max(1, SCHEDULE_EPSILON / trees.epsilon(problem.start))

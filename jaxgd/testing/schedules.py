@@ -65,7 +65,7 @@ class _Path:
         self._buffer_weight = (coasting[rows] * frame.curvature_unit) ** 2
 
     def coefficients(self, step: Any) -> Coefficients:
-        """In the units of the modes. `step` is a number, or an array with the runs last."""
+        """A step's coefficients in the units of the modes. An array of steps has the runs last."""
         gain, momentum, lag = (column[step % len(column), self._rows] for column in self._table)
         unit = self.frame.curvature_unit
         return Coefficients(gain * unit, momentum, lag * unit)

@@ -74,7 +74,7 @@ def scaled_modes(quadratics: Quadratics | None) -> Scaled | None:
 def with_schedules(
     table: Scaled | None, schedules: Schedules | None, evidence: Evidence
 ) -> Evidence:
-    """With what to expect of the runs that follow a schedule on a quadratic."""
+    """The evidence, with what to expect of the runs that follow a schedule on a quadratic."""
     if table is None or schedules is None:
         return evidence
     runs, count = evidence.runs, len(evidence.runs.steps)

@@ -42,7 +42,7 @@ class Fit(NamedTuple):
 
 
 def inner_products(d: Array, total: Callable[[Array], Array]) -> tuple[Array, Array, Array]:
-    """Of each step with itself, with the next, and with the one after that."""
+    """The products of each step with itself, with the next, and with the one after that."""
     return total(d * d), total(d[:-1] * d[1:]), total(d[:-2] * d[2:])
 
 

@@ -108,7 +108,7 @@ class Rows:
         return self._mean_over_rows(lambda _, pairs, __: pairs.T @ pairs) - of_mean
 
     def noise(self, moments: np.ndarray) -> np.ndarray:
-        """F of each second moment."""
+        """F(S) for each packed second moment S: the covariance that the error adds to the noise."""
         if self._is_formed:
             return (moments.reshape(-1, len(self.i)) @ self._matrix).reshape(moments.shape)
         found, S = np.empty_like(moments), np.empty_like(self._gram)
@@ -120,12 +120,12 @@ class Rows:
 
     @functools.cached_property
     def _mean_gradient(self) -> np.ndarray:
-        """Of the rows at the minimiser, where it balances that of the ridge."""
+        """The rows' mean gradient at the minimiser, where it balances that of the ridge."""
         return self._residuals @ self._rows / len(self._rows)
 
     @functools.cached_property
     def noise_at_minimiser(self) -> np.ndarray:
-        """C."""
+        """C, the packed covariance of one row's gradient at the minimiser."""
         mean = self._mean_gradient
         return self.packed(self._weighted(self._residuals**2)) - self.outer(mean, mean)
 
@@ -373,16 +373,14 @@ def operations_to_reach(rows: Rows, settings: Settings, steps: np.ndarray) -> np
 
 @np.errstate(all="ignore")
 def gaps_after(rows: Rows, settings: Settings, steps: np.ndarray) -> Gaps:
-    """Exactly. `steps` must not increase from one setting to the next."""
+    """The gaps after these steps, which must not increase from one setting to the next."""
     walking, squaring = operations_to_reach(rows, settings, steps).sum(axis=1)
     dynamics, steps = _Dynamics(rows, settings), steps.astype(int)
     moments = _after(dynamics, steps, squaring < walking)[:, : len(rows.i)]
     factors, variances = _mean_and_variance(dynamics, steps)
     additive = variances * rows.noise_at_minimiser[rows.diagonal] / settings.batch_size
-    mean, spread = (
-        rows.gap(moments),
-        _spread(rows, settings, steps, moments, factors * rows.start, additive),
-    )
+    mean = rows.gap(moments)
+    spread = _spread(rows, settings, steps, moments, factors * rows.start, additive)
     return Gaps(mean, np.where(_rounding(rows, settings, steps, mean) < mean / 100, spread, np.nan))
 
 
@@ -395,9 +393,10 @@ def _memories(rows: Rows, settings: Settings, steps: np.ndarray) -> np.ndarray:
 def _spread(
     rows: Rows, settings: Settings, steps: Any, moments: Any, mean: Any, additive: Any
 ) -> np.ndarray:
-    """That of a Gaussian error with these moments, plus that of rare rows, raised for feedback.
+    """The spread of f − f*: that of a Gaussian error with these moments, plus that of rare rows.
 
-    `additive` is each mode's variance if the noise were always what it is at the minimiser.
+    It is raised where the noise grows with the error. `additive` is each mode's variance if the
+    noise were always what it is at the minimiser.
     """
     weights = rows.eigenvalues / (2 * rows.gap(moments)[:, None])
     covariance, pulled = moments - rows.outer(mean, mean), weights * mean
@@ -406,10 +405,8 @@ def _spread(
     draws = settings.batch_size * np.maximum(_memories(rows, settings, steps) / 4, 1)
     parts = additive, abs(covariance[:, rows.diagonal] - additive)
     shares = (weights * part / np.sqrt(draws) for part in parts)
-    variance += (
-        sum(np.sum(u @ Q * u, axis=1) ** 0.5 for u, Q in zip(shares, rows.kurtoses, strict=True))
-        ** 2
-    )
+    of_rows = (np.sum(u @ Q * u, axis=1) ** 0.5 for u, Q in zip(shares, rows.kurtoses, strict=True))
+    variance += sum(of_rows) ** 2
     # For one mode whose mean square is r times what additive noise would make it, the fourth moment
     # is raised by r⁴ on the way down, and by 1/(3 − 2r) at the floor.
     r = np.maximum(1 / np.sum(weights * (mean**2 + additive), axis=1), 1)
@@ -420,11 +417,7 @@ def _rounding(rows: Rows, settings: Settings, steps: np.ndarray, gap: np.ndarray
     """The most that rounding adds to a run's value: through x, and in working it out."""
     root, value = np.sqrt(rows.eigenvalues), rows.optimal_value + gap
     # Errors pile up at random in a mode that the noise keeps moving.
-    moved = (
-        2
-        * rows.epsilon
-        * rows.x_norm
-        * (root * _memories(rows, settings, steps) ** 0.5).max(axis=1)
-    )
+    piled_up = (root * _memories(rows, settings, steps) ** 0.5).max(axis=1)
+    moved = 2 * rows.epsilon * rows.x_norm * piled_up
     in_value = rows.epsilon * (4 * value + np.sqrt(2 * gap) * root.max() * rows.x_norm)
     return moved * (np.sqrt(2 * gap) + moved) + in_value

@@ -27,7 +27,7 @@ class Coefficients(NamedTuple):
 
 
 def first_steps(method: Method, count: int) -> Coefficients | None:
-    """None unless the method declares the closed form of a schedule."""
+    """The first steps of a method's schedule; None unless it declares their closed form."""
     if (recurrences := method.recurrences(count)) is None:
         return None
     xp = namespace(recurrences)
@@ -36,7 +36,7 @@ def first_steps(method: Method, count: int) -> Coefficients | None:
 
 
 def one_period(method: Any) -> Coefficients | None:
-    """Likewise, of a schedule that repeats."""
+    """The steps of one period; None unless the method has a schedule that repeats."""
     method = as_method(method)
     period = method.repeats_after
     return None if period is None or period == 1 else first_steps(method, period)
@@ -71,7 +71,7 @@ class Transition(NamedTuple):
         )
 
     def roots(self, eigenvalues: Any) -> Roots:
-        """Those of the two-term recurrence that the mode obeys when this is repeated."""
+        """The roots of the two-term recurrence that the mode obeys when this is repeated."""
         crossed = eigenvalues * self.x_t * self.t_g
         s, p = self.g_g + self.t_t, self.g_g * self.t_t - crossed
         discriminant = (self.g_g - self.t_t) ** 2 + 4 * crossed
@@ -119,7 +119,7 @@ def period_factors(period: Coefficients, eigenvalues: Any) -> Any:
 
 
 def first_transitions(period: Coefficients, eigenvalues: Any) -> tuple[Transition, Transition]:
-    """That of a whole period, and those of its first 0, 1, … steps along a first axis."""
+    """The transition of a whole period, and those of its first 0, 1, … steps along a first axis."""
 
     def with_step(product: Transition, step: Any) -> tuple[Transition, Transition]:
         return product.then(Transition.of_step(step, eigenvalues), eigenvalues), product

@@ -52,7 +52,7 @@ def weight_at(recurrence: Recurrence, steps: Array) -> Array:
 def next_state(
     recurrence: Recurrence, eigenvalues: Array, error: Array, change: Array
 ) -> tuple[Array, Array]:
-    """Any step but the first."""
+    """The error and its change after any step but the first."""
     gain, momentum, lag, _ = recurrence
     change = (momentum - lag * eigenvalues) * change - (gain - lag) * eigenvalues * error
     return error + change, change
@@ -104,7 +104,7 @@ class _ConstantModes:
 
 
 class _PeriodicModes:
-    """Likewise under a period."""
+    """What `_ConstantModes` gives, under a period."""
 
     def __init__(self, period: Coefficients, eigenvalues: Array) -> None:
         self._law, self._eigenvalues, self._count = period, eigenvalues, len(period.gain)

@@ -17,8 +17,8 @@ import numpy as np
 
 from jaxgd import checks
 from jaxgd.methods.base import Recurrence
+from jaxgd.theory.linearization import recurrence_of
 from jaxgd.theory.periods import Coefficients, one_period
-from jaxgd.theory.rates import recurrence_of
 
 _RESOLUTION = 1e-5  # of a rate, as a share of its distance from 1
 _LEAST_RATE = 1e-4

@@ -9,7 +9,7 @@ import xarray as xr
 from jaxgd.methods.base import Recurrence
 from jaxgd.status import Status
 from jaxgd.sweeps.dataset import RECURRENCE_VARIABLES
-from jaxgd.theory.rates import roots, stable_curvature
+from jaxgd.theory.roots import roots, stable_curvature
 
 STEP_NAMES = ("step_size", "learning_rate")
 _NAMES = ("best_step", "best_rate", "edge")
@@ -83,7 +83,7 @@ def curvature_range(runs: xr.Dataset) -> tuple[xr.DataArray, xr.DataArray]:
 
 
 def _crossed(steps: np.ndarray, rates: np.ndarray) -> tuple[float, float, float]:
-    """From exact rates. The edge is the first, as a schedule may be stable again beyond it."""
+    """The landmarks of exact rates. The edge is the first, as a schedule may have several."""
     best_step, best_rate, _ = _found(steps, rates)
     for place in np.flatnonzero((rates[:-1] < 1) & (rates[1:] >= 1))[:1]:
         near = slice(place, place + 2)
@@ -111,7 +111,7 @@ def _found(steps: np.ndarray, rates: np.ndarray) -> tuple[float, float, float]:
 
 
 def _edge(steps: np.ndarray, rates: np.ndarray) -> float:
-    """Past the edge the rate rises smoothly from 1, so follow it back there.
+    """The edge, found by following the rate back to 1 from where it rises smoothly beyond.
 
     Runs on either side of it may have no rate, since theirs had not settled.
     """

@@ -20,7 +20,7 @@ from jaxgd.solver.solution import Solution
 from jaxgd.solver.solve import solve
 from jaxgd.status import Status
 from jaxgd.sweeps.api import sweep
-from jaxgd.sweeps.dataset import MEASURED, Piece, as_piece
+from jaxgd.sweeps.dataset import MEASURED, Piece, as_piece, saved_name
 from jaxgd.theory.measurement import WINDOW
 from jaxgd.theory.spectra import Spectrum, spectrum
 from jaxgd.tuning.search_space import SearchSpace
@@ -154,7 +154,7 @@ class _Sweeps:
             share = shares[max(first - 1, 0)] / (margin if first else _RAGGED_MARGIN)
 
     def _converges_alone(self, share: float, friction: float) -> bool:
-        """Under `solve`, whose rounding differs. Only a nonlinear method can make much of that."""
+        """Whether it converges under `solve` too, whose rounding a nonlinear method may amplify."""
         method = self._build(float(share), float(friction))
         if as_method(method).recurrence() is not None:
             return True
@@ -180,7 +180,7 @@ class _Solves(_Sweeps):
         self._ended: dict[tuple[float, float], Piece] = {}  # a larger budget would change nothing
 
     def _sweep(self, shares: Any, frictions: Any, budget: Any, **_: Any) -> xr.Dataset:
-        names = dict.fromkeys(["status", "value", self._metric.replace("/", ".")])
+        names = dict.fromkeys(["status", "value", saved_name(self._metric)])
         found = {name: np.full((len(shares), len(frictions)), np.nan) for name in names}
         patience = _PATIENCE if len(frictions) > 1 else len(shares)
         for column, friction in enumerate(frictions):
@@ -207,7 +207,7 @@ class _Solves(_Sweeps):
 
     def _rank(self, row: Piece) -> tuple[float, float]:
         """The cost of a trial, and for those that do not qualify, the value that they reached."""
-        name, status = self._metric.replace("/", "."), row["end/status"].item()
+        name, status = saved_name(self._metric), row["end/status"].item()
         if (score := row.get(f"end/{name}")) is None or score.size != 1:
             raise ValueError(f"metric: a run has no single number {name!r}")
         cost = self._sign * score.item() if status <= worst_allowed(name) else np.inf
@@ -305,10 +305,8 @@ def search_by_solving(
     metric = metric or ("value" if "steps" in options else "steps")
     kind = functools.partial(_Solves, solver=solver)
     step, momentum, score, cost = _by_trials(kind, problem, space, L, metric, maximize, options)
-    method, spent = (
-        _build_with_arrays(space, step, momentum),
-        _HESSIAN_PRODUCT * int(found.products),
-    )
+    method = _build_with_arrays(space, step, momentum)
+    spent = _HESSIAN_PRODUCT * int(found.products)
     return Tuning(method, space.settings(step, momentum), score, spent + cost)
 
 
@@ -317,7 +315,7 @@ def _has_goal(options: dict[str, Any]) -> bool:
 
 
 def with_default_goal(options: dict[str, Any]) -> dict[str, Any]:
-    """With a budget, unless the length is fixed, and with a tolerance if there is no other goal."""
+    """The options with a budget, unless the length is fixed, and `tol` if there is no goal."""
     if "steps" in options:
         return options
     limit = checks.whole_number("max_steps", options.get("max_steps", DEFAULT_MAX_STEPS), 0)

@@ -12,7 +12,8 @@ from jaxgd.methods.base import Method
 from jaxgd.methods.optax_bridge import as_method, is_method
 from jaxgd.problems.base import Problem
 from jaxgd.theory.linearization import recurrence_or_nan
-from jaxgd.theory.rates import stable_curvature, tuned
+from jaxgd.theory.rates import tuned
+from jaxgd.theory.roots import stable_curvature
 from jaxgd.theory.stepping import first_position, next_position
 from jaxgd.tuning.landmarks import STEP_NAMES, predicted_landmarks
 
