@@ -67,9 +67,7 @@ def whole_number(name: str, value: Any, least: int, most: int = LARGEST_COUNT) -
 def size(name: str, value: Any) -> int:
     """A whole number from 1 that sets a shape."""
     if is_traced(value):
-        raise TypeError(
-            f"{name} sets a shape and cannot be traced; in a grid, write it as integers"
-        )
+        raise TypeError(f"{name} sets a shape and cannot be traced")
     return whole_number(name, value, 1)
 
 

@@ -199,6 +199,18 @@ def test_a_builder_whose_function_closes_over_the_grid():
 
 
 @pytest.mark.slow
+def test_a_builder_may_seed_numpy_and_take_a_size_from_floats():
+    def curvatures(seed, dim):
+        return np.random.default_rng(seed).uniform(1, 2, int(dim))
+
+    def problem(seed, dim):
+        return jaxgd.quadratic(curvatures(seed, dim), np.ones(int(dim)))
+
+    runs = sweep(problem, gd(0.5), {"seed": [3, 4], "dim": [2.0]}, steps=1)
+    expected = [[np.linalg.norm(1 - curvatures(seed, 2) / 2)] for seed in (3, 4)]
+    assert_allclose(runs.grad_norm, expected)
+
+
 def test_a_method_that_is_not_equivariant_is_not_rotated():
     class Clipped(gd):
         def step(self, x, state, oracle):

@@ -102,9 +102,7 @@ class Rows(Batches):
 
     @classmethod
     def of(cls, batch_size: Any, total: int, replace: bool) -> "Rows":
-        if checks.is_traced(batch_size):
-            raise TypeError("batch_size sets a shape: in a grid, write it as integers")
-        size = checks.whole_number("batch_size", batch_size, 1)
+        size = checks.size("batch_size", batch_size)
         if size > total and not replace:
             raise ValueError(f"batch_size is {size}, but an epoch has only {total} rows")
         return cls(size, total, bool(replace))

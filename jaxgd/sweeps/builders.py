@@ -17,7 +17,6 @@ from jaxgd.sweeps.grid import Grid
 
 _TABLE_BYTES = 2**26
 _MOST_CORNERS = 16
-_REFUSALS = jax.errors.JAXTypeError, jax.errors.JAXIndexError, ValueError  # the last is nnx.Rngs's
 
 
 class Table(NamedTuple):
@@ -146,7 +145,8 @@ class Family:
             tree = None
             # Under `vmap`, what any generator but Threefry draws for a seed depends on the others.
             if "seed" not in values or jax.default_prng_impl.value == "threefry2x32":
-                with contextlib.suppress(*_REFUSALS):  # it may need plain numbers
+                # A builder may need plain numbers. Any other fault is raised again with those.
+                with contextlib.suppress(Exception):
                     tree = map_rows(lambda traced: fn(self._build(traced)), columns)
             if tree is not None and not (self.makes_closures and _holds_function(tree)):
                 yield Table(positions, tree)
