@@ -132,6 +132,27 @@ def test_under_jit_a_changed_problem_is_solved_and_not_taken_for_converged():
     assert_allclose(jax.jit(lambda: solve(other, gd(0.3), tol=1e-9, resume=run).x)(), [-2, 7])
 
 
+@slow
+def test_a_longer_step_ends_a_stall():
+    options = {"x0": [1, 1], "tol": 1e-9}
+    stalled = solve(BOWL, gd(1e-20), **options)
+    run = solve(BOWL, gd(0.3), resume=stalled, **options)
+    assert (stalled.status, run.status) == (Status.STALLED, Status.CONVERGED)
+    assert_allclose(run.x, [-0.5, 2.5])
+
+
+@slow
+def test_a_point_outside_a_new_constraint_is_not_taken_for_its_solution():
+    def within(bound, earlier=None):
+        box = jaxgd.sets.box(-bound, bound)
+        return solve(BOWL, gd(0.3), constraint=box, tol=1e-9, resume=earlier)
+
+    loose = within(9.0)
+    with pytest.raises(ValueError, match="of another problem"):
+        within(1.0, loose)
+    assert_allclose(jax.jit(lambda: within(1.0, loose).x)(), [0, 1], atol=1e-8)
+
+
 def test_only_runs_that_spent_their_budget_are_reopened():
     state = solve(BOWL, jaxgd.heavy_ball(0.3, 0.2), tol=1e-9).progress
     statuses = np.array([-1, *range(6)], np.int32)

@@ -8,6 +8,7 @@ import optax
 from jax import Array
 
 from jaxgd import checks, tracing, trees
+from jaxgd.solver import rate
 from jaxgd.solver.batch import Batch, Layout
 from jaxgd.solver.loop import SolverState
 from jaxgd.solver.run import Iterate, Run
@@ -71,6 +72,7 @@ def _continued(
     """Also tells whether the problem has changed beyond doubt."""
     verdict, is_alien = saved.verdict, jnp.asarray(False)
     at = Iterate(*map(_where_needed, fresh.iterate, saved.iterate))
+    at = _feasible(run, at)
     if not run.is_training:
         at, is_alien = _evaluated(run, at, saved.iterate, verdict.first, verdict.latest)
     if verdict.cause is None or fresh.verdict.cause is None:  # the band was for another goal
@@ -78,8 +80,8 @@ def _continued(
     if fresh.verdict.anchor is None or verdict.anchor is None:
         anchor, anchor_step = fresh.verdict.anchor, fresh.verdict.anchor_step
         verdict = verdict._replace(anchor=anchor, anchor_step=anchor_step)
-    else:  # the review must find a stall again
-        has_stalled = verdict.status == Status.STALLED.value
+    else:  # the review must find a stall again, unless new hyperparameters have ended it
+        has_stalled = (verdict.status == Status.STALLED.value) & _next_step_is_tiny(run, at)
         anchor_step = jnp.where(has_stalled, at.steps - STALL_STEPS, verdict.anchor_step)
         verdict = verdict._replace(anchor_step=anchor_step)
     snapshot = fresh.snapshot
@@ -94,6 +96,20 @@ def _continued(
 
 def _where_needed(fresh: Any, saved: Any) -> Any:
     return fresh if fresh is None or saved is None else saved
+
+
+def _feasible(run: Run, at: Iterate) -> Iterate:
+    """The run's constraint may be a new one, and its review takes x to be inside."""
+    if (constraint := run.method.feasible_set()) is None:
+        return at
+    inside, rounding = constraint(at.x), trees.epsilon(at.x) ** 0.75 * trees.norm(at.x)
+    is_outside = trees.norm(optax.tree.sub(inside, at.x)) > rounding
+    return at._replace(x=trees.where(is_outside, trees.cast_like(inside, at.x), at.x))
+
+
+def _next_step_is_tiny(run: Run, at: Iterate) -> Array:
+    eps, length = trees.epsilon(at.x), trees.norm(run.step(at).change)
+    return rate.is_tiny(eps, length / rate.least_clear(eps, trees.norm(at.x)))
 
 
 def _evaluated(
