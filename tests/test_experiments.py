@@ -131,6 +131,9 @@ def test_settings_compete_across_methods_but_not_along_per_and_failures_stay_as_
     apart = sweep(PARABOLA, method, grid, prune=prune, **options)
     assert_array_equal(apart.status, [[1, 6, 4], [1, 6, 4]])
     assert_array_equal(apart.steps[:, :2], [[40, 4], [20, 2]])
+    grid = {"scale": trials(2, 1, 1, 2), "step_size": trials(0.2, 0.1, 0.15, 0.3)}
+    paired = sweep(PARABOLA, method, grid, prune=halving("grad_norm", per="scale"), **options)
+    assert_array_equal(paired.status, [6, 6, 1, 1])
 
 
 @pytest.mark.promotes("optax")

@@ -30,8 +30,9 @@ class Halving:
                 f"halving: the sweep has no {self.metric!r}, only {', '.join(names)}; "
                 "any other must be among its metrics"
             )
-        if unknown := [name for name in self.per if name not in grid.axes]:
-            raise ValueError(f"halving: {unknown[0]!r} is not among the axes {list(grid.axes)}")
+        axes = list(grid.axes | grid.entries)
+        if unknown := [name for name in self.per if name not in axes]:
+            raise ValueError(f"halving: {unknown[0]!r} is not among the axes {axes}")
 
     def winners(
         self, grid: Grid, contenders: np.ndarray, scores: np.ndarray, status: np.ndarray
@@ -40,19 +41,29 @@ class Halving:
 
         As in `best`, a setting has the mean score of its seeds, and one that fails disqualifies it.
         """
-        over = ["seed"] * ("seed" in grid.axes and "seed" not in self.per)
-        contest = [axis for axis in grid.axes if axis not in (*self.per, *over)]
-        cells = grid.cells_by([*self.per, *contest])
-        cells = cells.reshape(grid.count(self.per), grid.count(contest), -1)
+        cells = grid.cells_by([axis for axis in grid.axes if axis != "seed" or axis in self.per])
         counts = contenders & (status <= Status.STALLED) & np.isfinite(scores)
         costs = np.where(counts, scores * (-1.0 if self.maximize else 1.0), np.nan)[cells].mean(-1)
         kept = np.zeros_like(contenders)
-        for own, cost in zip(cells, costs, strict=True):
+        for contest in self._contests(grid, cells[:, 0]):
+            own, cost = cells[contest], costs[contest]
             settings = contenders[own].any(axis=1).sum()
             count = min(math.ceil(round(self.keep * settings, 6)), np.isfinite(cost).sum())
             # Where no setting has a score, there is nothing to prefer.
             kept[own[np.argsort(cost, kind="stable")[:count]] if count else own] = True
         return kept & contenders
+
+    def _contests(self, grid: Grid, cells: np.ndarray) -> list[np.ndarray]:
+        """The places of these cells, in a set for each value of what `per` names."""
+        keys = np.zeros(cells.size, np.int64)
+        for name in self.per:
+            axis = name if name in grid.axes else grid.entries[name].axis
+            places = grid.position(cells, [axis])
+            if name != axis:  # a paired entry may have one value in many places
+                places = np.unique(grid.entries[name].labels, return_inverse=True)[1][places]
+            keys = keys * grid.count([axis]) + places
+        order = np.argsort(keys, kind="stable")
+        return np.split(order, 1 + np.flatnonzero(np.diff(keys[order])))
 
 
 def halving(
@@ -73,7 +84,7 @@ def halving(
         keep: the share of the remaining settings that pass each rung, rounded up.
         rungs: where they are, as shares of each run's budget.
         maximize: prefer the greatest, as for an accuracy.
-        per: axes along which settings do not compete, such as a model's width.
+        per: axes or paired entries along which settings do not compete, such as a model's width.
 
     >>> import jaxgd
     >>> grid = {"step_size": [0.01, 0.1, 0.3]}
