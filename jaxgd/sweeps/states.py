@@ -9,6 +9,8 @@ import numpy as np
 
 from jaxgd.solver.loop import SolverState
 
+_PASSES = 32  # over the states, at most, while each is dropped once
+
 
 @dataclasses.dataclass
 class Saved:
@@ -33,6 +35,7 @@ class States:
 
     def __init__(self, size: int) -> None:
         self._size, self._saved = size, list[Saved]()
+        self._useless, self._dropped = np.zeros(size, np.int32), 0
 
     def __bool__(self) -> bool:
         return bool(self._saved)
@@ -41,15 +44,18 @@ class States:
         self._saved.append(saved)
 
     def drop(self, cells: np.ndarray, up_to: Any) -> None:
-        """Forget the states of these cells, up to these steps."""
-        if not self._saved or not cells.size:
-            return
-        order = np.argsort(cells)
-        cells, up_to = cells[order], np.broadcast_to(up_to, cells.shape)[order]
+        """The states of these cells, up to these steps, are of no more use."""
+        if self._saved and cells.size:
+            self._useless[cells] = np.maximum(self._useless[cells], up_to)
+            self._dropped += cells.size
+            # A pass over all states for each chunk would take the square of a large sweep's size.
+            if _PASSES * self._dropped >= sum(saved.cells.size for saved in self._saved):
+                self.discard_dropped()
+
+    def discard_dropped(self) -> None:
+        self._dropped = 0
         for saved in self._saved:
-            place = np.searchsorted(cells, saved.cells).clip(max=cells.size - 1)
-            is_old = (cells[place] == saved.cells) & (saved.steps <= up_to[place])
-            saved.cells = np.where(is_old, -1, saved.cells)
+            saved.cells = np.where(saved.steps <= self._useless[saved.cells], -1, saved.cells)
             if (saved.cells < 0).all():
                 saved.discard()
         self._saved = [saved for saved in self._saved if (saved.cells >= 0).any()]

@@ -140,6 +140,7 @@ class Sweeper:
         for identity in groups:
             runs = identity.group.runs
             self._run(identity, runs if going.all() else runs.select(going[runs.cells]), budgets)
+        self._states.discard_dropped()
         if self.host.size > 1:
             mine = self.results.piece(np.flatnonzero(self.host.owns(np.arange(self._grid.size))))
             for piece in self.host.exchange(mine):
@@ -171,8 +172,8 @@ class Sweeper:
                 cells, np.asarray(state.iterate.steps), kind, partial(jax.tree.leaves, state)
             )
             saved = saved if checkpoint is None else checkpoint.save_states(identity, saved)
-            self._states.drop(cells, saved.steps)
             self._states.add(saved)
+            self._states.drop(cells, saved.steps - 1)
 
         if checkpoint is not None:
             missing = np.ones(self._grid.size, bool)
