@@ -253,6 +253,8 @@ def test_adams_spectrum_by_lanczos_under_jit_in_float32(float32):
         (optax.adafactor(0.1), 5, "not a rescaled gradient"),
         (optax.adabelief(0.1), 5, "ScaleByBeliefState"),
         (optax.MultiSteps(optax.adam(0.1), 2), 5, "MultiStepsState"),
+        (optax.contrib.schedule_free_adamw(0.1), 1, "ScheduleFreeState"),
+        (optax.contrib.sam(optax.sgd(0.1), optax.sgd(0.1)), 2, "SAMState"),
     ],
 )
 def test_optimizers_without_a_preconditioner_are_refused(optimizer, steps, message):

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array, lax
+from optax import contrib
 
 from jaxgd import trees
 from jaxgd.preconditioners import Preconditioner
@@ -29,6 +30,13 @@ _SECOND_MOMENTS = {
     "ScaleByRmsWithCountState": "nu",
     "ScaleByRssState": "sum_of_squares",
 }
+# Under these, stability depends on more than one step's answer to its gradient.
+_UNREADABLE = (
+    optax.MultiStepsState,
+    optax.LookaheadState,
+    contrib.ScheduleFreeState,
+    contrib.SAMState,
+)
 _LARGE = 2.0**40  # a second moment beside which ε is nothing
 _LATE = 2**30  # a step by which the corrections for bias have died away
 
@@ -89,7 +97,7 @@ def _field(node: Any) -> str:
 
 def _second_moments(state: Any) -> list[Params]:
     def is_leaf(node: Any) -> bool:
-        return _holds_moment(node) or isinstance(node, optax.MultiStepsState)
+        return _holds_moment(node) or isinstance(node, _UNREADABLE)
 
     return [
         getattr(node, _field(node)) for node in jax.tree.leaves(state, is_leaf) if is_leaf(node)
