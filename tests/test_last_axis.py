@@ -27,7 +27,14 @@ def keys_and_loops(layers, size, seed):
     return halved, jnp.sort(layers["first"].T.ravel())[seed], jnp.asarray(X)[seed], X[0], 2.0, None
 
 
-@pytest.mark.parametrize("fn", [network, keys_and_loops])
+@jax.jit
+def mutable_array(layers, size, seed):
+    entries = jax.new_ref(layers["second"])
+    entries[0] = size
+    return entries[...]
+
+
+@pytest.mark.parametrize("fn", [network, keys_and_loops, mutable_array])
 def test_it_agrees_with_vmap(fn):
     layers = {"first": RNG.normal(size=(RUNS, 4, 4)), "second": RNG.normal(size=(4, RUNS))}
     axes = {"first": 0, "second": -1}, -1, 0

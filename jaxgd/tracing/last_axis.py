@@ -16,7 +16,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Literal
 
-from jaxgd.tracing.jaxprs import apply_equation
+from jaxgd.tracing.jaxprs import apply_equation, arrays_made
 
 _ELEMENTWISE = {"add", "add_any", "sub", "mul", "div", "pow", "max", "min", "select_n"}
 _ELEMENTWISE |= {"eq", "ne", "lt", "le", "gt", "ge", "and", "or"}
@@ -52,6 +52,8 @@ def vmap_last(fn: Callable[..., Any], in_axes: tuple[Any, ...], size: int, *args
 
     given = jax.tree.map(marked, in_axes, args, is_leaf=lambda axis: axis is None)
     closed, result = jax.make_jaxpr(fn, return_shape=True)(*jax.tree.map(one, given))
+    if any(isinstance(kind, jax.ref.AbstractRef) for kind in arrays_made(closed.jaxpr)):
+        return jax.vmap(fn, in_axes, -1, axis_size=size)(*args)  # a mutable array cannot be moved
     shapes, structure = jax.tree.flatten(result)
     found = zip(_evaluate(closed, jax.tree.leaves(given), size), shapes, strict=True)
     return jax.tree.unflatten(structure, [own.spread(like.shape, -1, size) for own, like in found])
