@@ -85,10 +85,9 @@ class Latest:
 
     def load(self, cells: np.ndarray, revive: Callable[[list[Any]], SolverState]) -> SolverState:
         """The states of these cells, in this order. `revive` makes them from saved leaves."""
-        order = np.argsort(self._source[cells], kind="stable")
-        parts = []
-        for source in np.unique(self._source[cells]):
-            rows = self._row[cells[self._source[cells] == source]]
-            parts.append(revive([leaf[rows] for leaf in self._saved[source].load()]))
-        places: Any = np.argsort(order)
-        return jax.tree.map(lambda *own: np.concatenate(own)[places], *parts)
+        sources, rows = self._source[cells], self._row[cells]
+        parts, places = [], np.argsort(np.argsort(sources, kind="stable"))
+        for source in np.unique(sources):
+            own = rows[sources == source]
+            parts.append(revive([leaf[own] for leaf in self._saved[source].load()]))
+        return jax.tree.map(lambda *leaves: np.concatenate(leaves)[places], *parts)
