@@ -29,6 +29,7 @@ _JAX_PEERS = "optax", "jaxopt", "optimistix"
 
 
 class Result(NamedTuple):
+    error: float
     first: float  # seconds, compilation included
     warm: float  # seconds, the least of the repeats
 
@@ -54,7 +55,7 @@ def race(contender: Contender, answer: np.ndarray) -> Result | None:
             repeats = [seconds, run(tol)[0]]
             while sum(repeats) < _SECONDS_OF_REPEATS:
                 repeats.append(run(tol)[0])
-            return Result(max(extra, 0) + min(repeats), min(repeats))
+            return Result(missed, max(extra, 0) + min(repeats), min(repeats))
     return None
 
 
