@@ -64,11 +64,11 @@ def cores() -> int:
 
 
 def on_cpu() -> contextlib.AbstractContextManager[Any]:
-    """Makes the CPU the default device, unless JAX has been told to leave it out."""
-    try:
-        return jax.default_device(jax.local_devices(backend="cpu")[0])
-    except RuntimeError:
-        return contextlib.nullcontext()
+    """Makes a CPU the default device, for work that an accelerator is slow to compile or launch."""
+    if getattr(jax.default_device.value, "platform", None) != "cpu":
+        with contextlib.suppress(RuntimeError):  # JAX may have been told to leave the CPU out
+            return jax.default_device(jax.local_devices(backend="cpu")[0])
+    return contextlib.nullcontext()
 
 
 @functools.cache

@@ -295,6 +295,11 @@ def is_number(leaf: Any) -> bool:
     return isinstance(leaf, (float, np.ndarray, np.number, complex, jax.ShapeDtypeStruct, Array))
 
 
+def number_types(tree: Any) -> list[Any]:
+    """The shape and dtype of each leaf that `split` would trace, plain numbers included."""
+    return [jax.typeof(leaf) for leaf in jax.tree.leaves(tree) if is_number(leaf)]
+
+
 def split(tree: Any) -> tuple[list[Any], Skeleton]:
     """Separate the leaves to trace from those to compile in."""
     leaves, treedef = jax.tree.flatten(tree)

@@ -21,7 +21,7 @@ _RUNS_IN_A_TILE, _FEW_BYTES = 8, 2**16
 
 def run_from_host(run: Run, earlier: Solution | None, device: Any) -> Solution:
     """One run, from its start or from an `earlier` end, to its end."""
-    size = capacity.nbytes(list(map(jax.typeof, trees.split(run.problem)[0])))
+    size = capacity.nbytes(trees.number_types(run.problem))
     is_small = device.platform == "cpu" and size <= _FEW_BYTES
     programs = Programs(run, Layout(compiler_options=SOONER_COMPILED * is_small), [device])
     advice = "use less data a step, or record less"

@@ -59,14 +59,6 @@ def on_host(table: Any, count: int) -> Any:
     return jax.tree.map(stacked, table, is_leaf=is_column)
 
 
-def on_cpu() -> contextlib.AbstractContextManager[Any]:
-    """For a little arithmetic on tables, which a CPU compiles far sooner than an accelerator."""
-    if jax.default_device.value.platform != "cpu":
-        with contextlib.suppress(RuntimeError):  # JAX may have been told to leave the CPU out
-            return jax.default_device(jax.local_devices(backend="cpu")[0])
-    return contextlib.nullcontext()
-
-
 def _stack(positions: np.ndarray, objects: Iterator[Any]) -> Iterator[Table]:
     """Objects that were built one by one, in a table for each structure among them."""
     groups: dict[Any, list[tuple[int, list[Any]]]] = {}

@@ -10,14 +10,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxgd import tracing, trees
+from jaxgd import capacity, tracing, trees
 from jaxgd.problems.base import Eigenbasis
 from jaxgd.solver.batch import row_shapes
 from jaxgd.solver.options import Options
 from jaxgd.solver.run import Run
 from jaxgd.solver.solution import Solution
 from jaxgd.solver.staging import stage_method, stage_metrics, stage_problem, untraced_code
-from jaxgd.sweeps.builders import Builder, Family, Table, map_rows, on_cpu, on_host
+from jaxgd.sweeps.builders import Builder, Family, Table, map_rows, on_host
 from jaxgd.sweeps.grid import Runs, as_slice, require_room
 from jaxgd.sweeps.plan import Plan
 from jaxgd.sweeps.predictions import Predictor, longest_first
@@ -169,7 +169,7 @@ class Pairing:
 
 def _eigenbases(problems: Any, is_diagonal: bool) -> Eigenbasis | None:
     """Diagonal problems need next to no arithmetic."""
-    with on_cpu() if is_diagonal else contextlib.nullcontext():
+    with capacity.on_cpu() if is_diagonal else contextlib.nullcontext():
         if is_diagonal:
             numbers, skeleton = trees.split(problems)
             problems = skeleton.fill(jax.device_get(numbers))

@@ -12,7 +12,7 @@ import numpy as np
 from jaxgd import trees
 from jaxgd.solver.batch import row_shapes
 from jaxgd.solver.options import Options
-from jaxgd.sweeps.dataset import Piece, stopping_rules
+from jaxgd.sweeps.dataset import Piece, saved_name, stopping_rules
 from jaxgd.sweeps.grid import Grid
 from jaxgd.sweeps.groups import Group
 
@@ -72,7 +72,7 @@ class Identity:
         is_whole = [True, ends[1]["end/steps"][0] == _PROBE_STEPS]
 
         def size(end: Piece, name: str) -> float:
-            key = f"end/{name.replace('/', '.')}"
+            key = f"end/{saved_name(name)}"
             return float(
                 sum(np.abs(v).sum() for k, v in end.items() if f"{k}.".startswith(f"{key}."))
             )

@@ -94,7 +94,7 @@ def workload(run: Run, runs: int) -> Workload:
     problem, columns = row_shapes(run.problem), unzip((run.problem, run.metrics))[0]
     problems = len(columns[0]) if columns else 1
     x_bytes, data_bytes = capacity.nbytes(problem.x0), capacity.nbytes(columns) // problems
-    all_bytes = capacity.nbytes(list(map(jax.typeof, trees.split(problem)[0])))
+    all_bytes = capacity.nbytes(trees.number_types(problem))
     arrays = [] if problem.is_diagonal else _arrays_of_one_value(problem)
     return Workload(
         runs=runs,

@@ -14,7 +14,7 @@ from jaxgd.solver.batch import row_shapes, unzip
 from jaxgd.solver.options import Options
 from jaxgd.solver.termination import DIVERGENCE
 from jaxgd.sweeps.budgets import Budgets
-from jaxgd.sweeps.builders import Builder, Family, Table, map_rows, on_cpu, on_host
+from jaxgd.sweeps.builders import Builder, Family, Table, map_rows, on_host
 from jaxgd.sweeps.dataset import (
     DERIVED_VARIABLE,
     MODE_VARIABLES,
@@ -135,7 +135,7 @@ class Predictor:
             self._batch_sizes[problems.positions] = row_shapes(problems.tree).batch_size
         if obstacle(example) is None:
             self._add_mean_squares(runs, example, problems, family)
-        with on_cpu():
+        with capacity.on_cpu():
             law = self._law(family, example) if example.is_quadratic else None
         if law is None:
             return None

@@ -7,8 +7,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from jaxgd import checks
+from jaxgd.solver.metrics import root
 from jaxgd.solver.options import Options
 from jaxgd.status import Status
+from jaxgd.sweeps.dataset import saved_name
 from jaxgd.sweeps.grid import Grid
 
 
@@ -25,7 +27,7 @@ class Halving:
     def check(self, grid: Grid, options: Options) -> None:
         """Refuse what is sure to fail at the first rung. A metric may be a dict of several."""
         names = dict.fromkeys(["value", "grad_norm", *options.reported])
-        if not any(f"{self.metric}.".startswith(f"{name.replace('/', '.')}.") for name in names):
+        if root(self.metric, list(map(saved_name, names))) is None:
             raise ValueError(
                 f"halving: the sweep has no {self.metric!r}, only {', '.join(names)}; "
                 "any other must be among its metrics"
@@ -102,5 +104,5 @@ def halving(
     shares = sorted({checks.fraction("a rung, as a share of the budget,", rung) for rung in rungs})
     axes = (per,) if isinstance(per, str) else tuple(dict.fromkeys(per))
     return Halving(
-        metric.replace("/", "."), checks.fraction("keep", keep), tuple(shares), bool(maximize), axes
+        saved_name(metric), checks.fraction("keep", keep), tuple(shares), bool(maximize), axes
     )
